@@ -15,3 +15,22 @@ class BackendError(StrataError):
 
 class InputError(StrataError, ValueError):
     """An argument, a flag or a setting has a value that cannot be used."""
+
+
+def spelt(value: object) -> str:
+    """A caller's value as text to parse. Python refuses to spell an integer of over 4,300 digits, which gives ""."""
+    try:
+        return str(value).strip()
+    except ValueError:
+        return ""
+
+
+def quoted(value: object) -> str:
+    """Any value, for a message: one short line, with no control characters."""
+    try:
+        text = repr(value)
+    except (ValueError, RecursionError):
+        return f"a value of type {type(value).__name__} that is too large to show"
+    if not text.isprintable():  # an array takes several lines
+        text = " ".join("".join(letter if letter.isprintable() else " " for letter in text[:1000]).split())
+    return text if len(text) <= 80 else text[:77] + "..."

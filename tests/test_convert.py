@@ -11,13 +11,16 @@ import numpy as np
 import pytest
 
 from strata_core.convert import OUTPUT_TYPES, convert, default_model
-from strata_core.convert.vocabulary import QWEN2_PATTERN
 from strata_core.errors import StrataError
 from strata_core.weights.gguf_file import ModelFile
 from support.oracles import import_oracle
 from support.reference_model import reference_logits
 from support.tiny_models import CHAT_TEMPLATE, vocabulary
 
+# As in Qwen3's tokenizer.json.
+QWEN2_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 SIZES = {
     "hidden_size": 64,
     "intermediate_size": 48,

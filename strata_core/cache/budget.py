@@ -6,7 +6,7 @@ from fractions import Fraction
 from numbers import Integral
 from typing import Literal
 
-from strata_core.errors import InputError
+from strata_core.errors import InputError, quoted, spelt
 
 _FORM = re.compile(r"(\d{1,18}(?:\.\d{1,9})?|\.\d{1,9})\s*(%|b|[kmgt](?:i?b)?|)", re.ASCII)
 
@@ -19,7 +19,7 @@ class Budget:
 
 def parse_budget(given: str | int, name: str = "expert cache") -> Budget:
     """Sizes are binary however they are spelt, as graphics cards' are: 8GB is 8GiB."""
-    text = str(given).strip().lower() if isinstance(given, str | Integral) else ""
+    text = spelt(given).lower() if isinstance(given, str | Integral) else ""
     if text == "auto":
         return Budget("auto")
     if match := _FORM.fullmatch(text):
@@ -31,5 +31,5 @@ def parse_budget(given: str | int, name: str = "expert cache") -> Budget:
         if suffix not in ("%", ""):
             return Budget("bytes", amount * 1024 ** "bkmgt".index(suffix[0]))
     raise InputError(
-        f"the {name} must be auto, a number of slots, a size such as 4GiB, or up to 100%, not {given!r:.60}"
+        f"the {name} must be auto, a number of slots, a size such as 4GiB, or up to 100%, not {quoted(given)}"
     )

@@ -7,7 +7,7 @@ from numbers import Integral
 
 from strata_core.backend.operations import MAX_WINDOW
 from strata_core.cache.budget import Budget, parse_budget
-from strata_core.errors import InputError
+from strata_core.errors import InputError, quoted, spelt
 
 KV_TYPES = ("f16", "int8")
 _PREFILL = re.compile(r"(auto)|(auto:)?(\d{1,9})", re.ASCII)
@@ -31,13 +31,13 @@ def parse_request(
     host_cache: str | int = "auto",
     kv: str = KV_TYPES[0],
 ) -> Request:
-    match = _PREFILL.fullmatch(str(prefill).strip().lower()) if isinstance(prefill, str | Integral) else None
+    match = _PREFILL.fullmatch(spelt(prefill).lower()) if isinstance(prefill, str | Integral) else None
     if not match or int(match[3] or MAX_WINDOW) < MAX_WINDOW:
-        raise InputError(f"prefill must be auto, N or auto:N, for {MAX_WINDOW} tokens or more, not {prefill!r:.60}")
+        raise InputError(f"prefill must be auto, N or auto:N, for {MAX_WINDOW} tokens or more, not {quoted(prefill)}")
     if not isinstance(ssd_streaming, Hashable) or ssd_streaming not in (None, True, False):
-        raise InputError(f"ssd_streaming must be True, False or None, not {ssd_streaming!r:.60}")
+        raise InputError(f"ssd_streaming must be True, False or None, not {quoted(ssd_streaming)}")
     if not isinstance(kv, str) or kv not in KV_TYPES:
-        raise InputError(f"kv must be {' or '.join(KV_TYPES)}, not {kv!r:.60}")
+        raise InputError(f"kv must be {' or '.join(KV_TYPES)}, not {quoted(kv)}")
     host = parse_budget(host_cache, "host cache")
     if host.unit != "auto":
         if ssd_streaming is not None and not ssd_streaming:

@@ -2,13 +2,13 @@
 
 import json
 import math
-import reprlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strata_core.errors import quoted
 from strata_core.weights.gguf_header import file_error
 from strata_core.weights.shards import map_file
 
@@ -48,7 +48,7 @@ def weight_files(folder: Path) -> list[str]:
         raise file_error(folder / INDEX, "is damaged: it has no 'weight_map'")
     for name in files.values():
         if not isinstance(name, str) or Path(name).name != name:
-            raise file_error(folder / INDEX, f"names {reprlib.repr(name)}, which is not a file in its folder")
+            raise file_error(folder / INDEX, f"names {quoted(name)}, which is not a file in its folder")
     return sorted(set(files.values()))
 
 

@@ -1,11 +1,10 @@
 """A checkpoint's config.json, with every value checked as it is read."""
 
-import reprlib
 from pathlib import Path
 from typing import Any
 
 from strata_core.convert.checkpoint import read_json
-from strata_core.errors import ModelFileError
+from strata_core.errors import ModelFileError, quoted
 from strata_core.weights.gguf_header import file_error
 
 # Keys that would change the mathematics in a way that the GGUF file does not record, and their harmless values.
@@ -43,16 +42,14 @@ class Config:
     def integer(self, key: str, default: int | None = None) -> int:
         value: Any = self.values.get(key, default)
         if type(value) is not int or not 0 < value < 2**31:
-            raise file_error(self.path, f"needs a positive integer for {key!r}, not {reprlib.repr(value)}")
+            raise file_error(self.path, f"needs a positive integer for {key!r}, not {quoted(value)}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value: Any = self.values.get(key, default)
         if type(value) not in (int, float) or not 1e-37 < value < 1e38:  # it is stored as a float32
-            raise file_error(self.path, f"needs a positive number for {key!r}, not {reprlib.repr(value)}")
+            raise file_error(self.path, f"needs a positive number for {key!r}, not {quoted(value)}")
         return float(value)
 
     def refusal(self, key: str) -> ModelFileError:
-        shown = reprlib.Repr()
-        shown.maxstring = 80
-        return file_error(self.path, f"has {key!r} = {shown.repr(self.values.get(key))}, which cannot be converted")
+        return file_error(self.path, f"has {key!r} = {quoted(self.values.get(key))}, which cannot be converted")

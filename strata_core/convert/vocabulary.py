@@ -1,19 +1,16 @@
 """Writes a byte-level BPE tokenizer, its special tokens and its chat template as GGUF metadata."""
 
 import re
-import reprlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from strata_core.convert.checkpoint import read_json
+from strata_core.errors import quoted
+from strata_core.text.splitting import SPLITTINGS
 from strata_core.weights.gguf_header import file_error
 
 if TYPE_CHECKING:
     import gguf
-
-QWEN2_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 # Some added tokens are markup although their tokenizer does not call them special.
 _MARKUP = re.compile(r"<\|.*\|>|<unused.*>|<pad>|<mask>", re.DOTALL)
@@ -52,7 +49,7 @@ def add_vocabulary(writer: "gguf.GGUFWriter", folder: Path, size: int) -> None:
 def _check_model(path: Path, tokenizer: dict[str, Any]) -> None:
     model = tokenizer["model"]
     if model.get("type") != "BPE":
-        raise file_error(path, f"is a tokenizer of type {reprlib.repr(model.get('type'))}; only BPE can be converted")
+        raise file_error(path, f"is a tokenizer of type {quoted(model.get('type'))}; only BPE can be converted")
     for key in ("byte_fallback", "ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(key):
             raise file_error(path, f"sets {key!r}, which cannot be converted")
@@ -67,7 +64,7 @@ def _pre_tokenizer_name(path: Path, tokenizer: dict[str, Any]) -> str:
     if last.get("type") == "ByteLevel" and not last.get("add_prefix_space"):
         match steps, last.get("use_regex", True):
             case [{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}], False:
-                if pattern == QWEN2_PATTERN:
+                if (pattern,) == SPLITTINGS["qwen2"].patterns:
                     return "qwen2"
             case [{"type": "Digits", "individual_digits": True}], True:
                 return "refact"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from strata_core.errors import InputError
+from strata_core.errors import InputError, quoted
 from strata_core.files import published
 from strata_core.sizes import format_size
 
@@ -17,7 +17,7 @@ _BLOCK = 1 << 16
 def _checked_name(path: object) -> str:
     name = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(name, str) or not name:
-        raise InputError(f"a file's name must be a path that is not empty, not {path!r:.60}")
+        raise InputError(f"a file's name must be a path that is not empty, not {quoted(path)}")
     return name
 
 

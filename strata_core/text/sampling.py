@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core.errors import InputError, StrataError
+from strata_core.errors import InputError, StrataError, quoted
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
@@ -40,14 +40,14 @@ def _check_number(name: str, value: object, low: float, high: float) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
         raise InputError(f"{name} must be a number, not {type(value).__name__}")
     if not low <= value <= high:
-        raise InputError(f"{name} must be from {low} to {high}, not {value!s:.40}")
+        raise InputError(f"{name} must be from {low} to {high}, not {quoted(value)}")
 
 
 def _check_count(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise InputError(f"{name} must be an integer, not {type(value).__name__}")
     if value < 0:
-        raise InputError(f"{name} must be 0 or more, not {value!s:.40}")
+        raise InputError(f"{name} must be 0 or more, not {quoted(value)}")
 
 
 class Sampler:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from strata_core.errors import InputError, ModelFileError
+from strata_core.errors import InputError, ModelFileError, quoted
 from strata_core.text.splitting import SPLITTINGS, Splitting
 
 # Values of tokenizer.ggml.token_type. Control and user-defined tokens are stored as plain text, the rest as bytes.
@@ -109,7 +109,7 @@ class Tokenizer:
 
     def _bytes(self, token: int) -> bytes:
         if not _is_integer(token) or not 0 <= token < len(self._tokens):
-            raise InputError(f"a token id must be an integer from 0 to {len(self._tokens) - 1}, not {token!r:.40}")
+            raise InputError(f"a token id must be an integer from 0 to {len(self._tokens) - 1}, not {quoted(token)}")
         text, kind = self._tokens[token], self._types[token]
         if kind == UNUSED:
             return b""
@@ -183,7 +183,7 @@ def _token_id(metadata: Mapping[str, Any], role: str, count: int) -> int | None:
     if key not in metadata:
         return None
     if not _is_integer(metadata[key]) or not 0 <= metadata[key] < count:
-        raise ModelFileError(f"{key} must be an integer from 0 to {count - 1}, not {str(metadata[key])!r:.40}")
+        raise ModelFileError(f"{key} must be an integer from 0 to {count - 1}, not {quoted(metadata[key])}")
     return int(metadata[key])
 
 

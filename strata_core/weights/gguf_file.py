@@ -1,8 +1,6 @@
 """A GGUF model, in one file or in shards: its metadata, and its tensors as views of the mapped files."""
 
-import math
 import os
-import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -12,7 +10,7 @@ from typing import Any, Self, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core.errors import InputError, ModelFileError
+from strata_core.errors import InputError, ModelFileError, quoted
 from strata_core.weights.gguf_header import file_error
 from strata_core.weights.shards import Shard, open_shards
 from strata_core.weights.types import KNOWN_BY_ID, TYPES, QuantType
@@ -20,6 +18,7 @@ from strata_core.weights.types import KNOWN_BY_ID, TYPES, QuantType
 __all__ = ["REQUIRED", "ModelFile", "Shard", "Tensor"]
 
 Default = TypeVar("Default")
+_TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)  # kernels take float32
 
 
 class _Required(Enum):
@@ -80,7 +79,7 @@ class ModelFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise InputError(f"a model is named by its path, not by {reprlib.repr(path)}")
+            raise InputError(f"a model is named by its path, not by {quoted(path)}")
         shards = open_shards(Path(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises on an unknown user
         self.shards = [shard for shard, _ in shards]
         self.path = self.shards[0].path
@@ -108,7 +107,7 @@ class ModelFile:
         if self._closed:
             raise file_error(self.path, "has been closed")
         if not isinstance(name, str) or (tensor := self.tensors.get(name)) is None:
-            raise file_error(self.path, f"has no tensor {name!r}")
+            raise file_error(self.path, f"has no tensor {quoted(name)}")
         if shape is not None and tensor.shape != tuple(shape):
             raise file_error(tensor.shard.path, f"has tensor {name!r} of shape {tensor.shape}, not {tuple(shape)}")
         if tensor.type_name not in TYPES:
@@ -133,8 +132,8 @@ class ModelFile:
     def number(self, key: str, default: Default | _Required = REQUIRED) -> float | Default:
         if (key := self._key(key)) not in self.metadata:
             return self._absent(key, default)
-        if type(value := self.metadata[key]) not in (int, float) or not math.isfinite(value):
-            raise self._wrong(key, "a finite number")
+        if type(value := self.metadata[key]) not in (int, float) or (value and not _TINY <= abs(value) <= _HUGE):
+            raise self._wrong(key, "a finite number that a float32 can hold")
         return float(value)
 
     @overload
@@ -179,5 +178,5 @@ class ModelFile:
 
     def _wrong(self, key: str, expected: str) -> ModelFileError:
         value = self.metadata[key]
-        shown = "an array" if isinstance(value, list | np.ndarray) else reprlib.repr(value)
+        shown = "an array" if isinstance(value, list | np.ndarray) else quoted(value)
         return file_error(self.path, f"has {shown} for {key!r}, which must be {expected}")

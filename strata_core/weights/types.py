@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from strata_core.errors import InputError
+from strata_core.errors import InputError, quoted
 
 
 @dataclass(frozen=True)
@@ -79,5 +79,5 @@ def quant_type(name: str | Enum | QuantType) -> QuantType:
     """Look a type up by its name, in either case, or by its member of `gguf.GGMLQuantizationType`."""
     key = name.name if isinstance(name, Enum | QuantType) else name
     if not isinstance(key, str) or key.upper() not in TYPES:
-        raise InputError(f"the quant type {key!r} is not supported; choose from {', '.join(TYPES)}")
+        raise InputError(f"the quant type {quoted(key)} is not supported; choose from {', '.join(TYPES)}")
     return TYPES[key.upper()]
