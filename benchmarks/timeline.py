@@ -9,7 +9,6 @@ import json
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-from statistics import fmean
 from unittest import mock
 
 import numpy as np
@@ -59,7 +58,7 @@ def main() -> None:
         for _ in range(SETTLING):
             context.window([context.length])
         with (
-            mock.patch.object(Balance, "saw_errands", autospec=True, side_effect=Balance.saw_errands) as errands,
+            mock.patch.object(Balance, "saw_step", autospec=True, side_effect=Balance.saw_step) as steps,
             profile(activities=[ProfilerActivity.CUDA]) as profiler,
         ):
             before = model.stats
@@ -73,8 +72,8 @@ def main() -> None:
         print(f"The mean of {TOKENS} tokens, with {misses / TOKENS:.1f} misses each, in ms")
         for label, milliseconds in charges(kernels).items():
             print(f"| {label} | {milliseconds / TOKENS:.2f} |")
-        if calls := [call.args for call in errands.call_args_list]:
-            experts, seconds = (fmean(call[column] for call in calls) for column in (2, 3))
+        if errands := [call.args[-1] for call in steps.call_args_list if call.args[-1]]:
+            experts, seconds = (sum(column) / TOKENS for column in zip(*errands, strict=True))
             print(f"| The CPU computes {experts:.1f} experts | {1e3 * seconds:.2f} |", flush=True)
 
 

@@ -3,24 +3,24 @@
 import numpy as np
 import pytest
 
-from strata_core.cache.balance import Balance
+from strata_core.cache.balance import Balance, Errands
 
 LINK, BESIDE_THE_LINK, EXTRA_KERNELS = 60e-6, 2e-3, 0.15e-3  # seconds
 
 
-def speed_up(cpu, mean_misses, stall=0.0):
+def speed_up(cpu, mean_misses, stall=0.0, steps=3000):
     """`cpu` is its time for an expert. One shared step in ten also stalls."""
-    balance, rng, total, plain_total = Balance(LINK), np.random.default_rng(0), 0, 0
-    for misses in rng.poisson(mean_misses, 3000):
+    balance, rng, total, plain_total, shared = Balance(LINK), np.random.default_rng(0), 0, 0, 0
+    for misses in rng.poisson(mean_misses, steps):
         share, plain = balance.window_share(1), BESIDE_THE_LINK + misses * LINK
         if balance.is_paused:
             balance.sit_out(1, plain)
             total, plain_total = total + plain, plain_total + plain
             continue
-        host = share * misses * cpu + stall * (rng.random() < 0.1)
+        host, shared = share * misses * cpu + stall * (rng.random() < 0.1), shared + bool(share)
         seconds = BESIDE_THE_LINK + EXTRA_KERNELS + max(host, (1 - share) * misses * LINK) if share else plain
-        balance.saw_errands(1, share * misses, host)
-        balance.saw_step(1, bool(share), misses, seconds)
+        is_warm = not share or shared > 2
+        balance.saw_step(1, misses, seconds if is_warm else None, Errands(share * misses, host) if share else None)
         total, plain_total = total + seconds, plain_total + plain
     return plain_total / total
 
@@ -34,6 +34,27 @@ def test_it_comes_close_to_the_best_share(cpu):
 @pytest.mark.parametrize(("cpu", "misses", "stall"), [(100 * LINK, 80, 0), (LINK, 0.5, 0), (LINK, 20, 0.03)])
 def test_a_slow_cpu_few_misses_or_a_busy_host_lose_under_three_percent(cpu, misses, stall):
     assert 0.97 < speed_up(cpu, misses, stall) < 1.01
+
+
+def test_a_slow_cpu_is_found_out_in_its_first_step():
+    assert speed_up(100 * LINK, 80, steps=400) > 0.97
+
+
+def test_a_stall_is_repaid():
+    balance = Balance(LINK)
+    balance.saw_stall(0.5)
+    balance.sit_out(1, 0.5 / 0.03)
+    assert balance.is_paused
+
+
+def test_a_step_is_judged_against_its_own_kind():
+    """The MTP head's steps have one token too, and take a fiftieth as long."""
+    balance = Balance(LINK)
+    balance.saw_step("model", 80, BESIDE_THE_LINK + 80 * LINK, None)
+    for _ in range(3):
+        balance.saw_step("head", 0, BESIDE_THE_LINK / 50, None)
+    balance.saw_step("model", 80, BESIDE_THE_LINK + 40 * LINK, Errands(40, 40 * LINK))
+    assert not balance.is_paused
 
 
 @pytest.mark.parametrize(("cpu", "taken"), [(LINK / 2, 22), (LINK, 18), (100 * LINK, 0)])

@@ -1,12 +1,15 @@
 """Operations that are recorded once and run many times."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from time import perf_counter
+from typing import Any, TypeVar
 
 from strata_core.backend.interface import Runtime
 from strata_core.backend.operations import Operation
 from strata_core.errors import BackendError
+
+Kept = TypeVar("Kept")
 
 
 @dataclass(frozen=True)
@@ -43,27 +46,57 @@ class Step:
         """Whether the last run was a usual one. The first loads kernels, and the second makes the graph."""
         return self._runs > 2
 
-    def run(self) -> None:
-        """Returns when the device has finished."""
+    def run(self, meanwhile: Callable[[], None] | None = None) -> None:
+        """Returns when the device has finished. The host does `meanwhile` while it would wait for that."""
         self._runs += 1
         try:
             for part in self._parts:
                 part()
+                if meanwhile and part is self._parts[-1]:
+                    meanwhile()
                 self._runtime.synchronise()
         except RuntimeError as error:
             raise BackendError(str(error)) from None
 
 
 class StepCache:
-    """Records each shape of call once, and keeps those used most recently."""
+    """Records each shape of call once, and keeps those used most recently.
+
+    One cache serves one function, whose other state `variant` stands for.
+    """
 
     def __init__(self, record: Callable[[Iterable[Operation]], Step], size: int) -> None:
         self._record, self._size = record, size
         self._steps: dict[Hashable, Step] = {}
+        self._unfinished: dict[Hashable, tuple[list[Operation], Iterator[Operation]]] = {}  # so far, and the rest
 
     def get(self, operations: Callable[..., Iterable[Operation]], *shape: Hashable, variant: bool = False) -> Step:
-        """The step of `operations(*shape)`. One cache serves one function, whose other state `variant` stands for."""
-        self._steps[shape, variant] = step = self._steps.pop((shape, variant), None) or self._record(operations(*shape))
-        if len(self._steps) > self._size:
-            del self._steps[next(iter(self._steps))]
-        return step
+        """The step of `operations(*shape)`."""
+        key = shape, variant
+        return self._keep(self._steps, key, self._steps.pop(key, None) or self._record(operations(*shape)))
+
+    def has(self, *shape: Hashable, variant: bool) -> bool:
+        return (shape, variant) in self._steps
+
+    def record_part(
+        self, operations: Callable[..., Iterable[Operation]], *shape: Hashable, variant: bool, seconds: float
+    ) -> None:
+        """Works towards recording that step for about this long, and by at least one operation."""
+        key, deadline = (shape, variant), perf_counter() + seconds
+        made, rest = self._unfinished.pop(key, None) or ([], iter(operations(*shape)))  # an interrupted one is dropped
+        for operation in rest:
+            made.append(operation)
+            if perf_counter() >= deadline:
+                self._keep(self._unfinished, key, (made, rest))
+                return
+        self._keep(self._steps, key, self._record(made))
+
+    def drop_unfinished(self) -> None:
+        """Each refers to its function's owner, which would then last until a collection."""
+        self._unfinished.clear()
+
+    def _keep(self, kept: dict[Hashable, Kept], key: Hashable, newest: Kept) -> Kept:
+        kept[key] = newest
+        if len(kept) > self._size:
+            del kept[next(iter(kept))]
+        return newest

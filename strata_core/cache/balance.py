@@ -1,8 +1,10 @@
 """How much of the misses the CPU takes under STRATA_CPU_SHARE=auto, from what this machine has been seen to do."""
 
 from collections import defaultdict, deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +14,19 @@ _LEAST_SHARE = 1 / 16  # of a window; with less, the CPU would go unmeasured
 _FORGIVING = 0.999  # of its cost, for each of a prompt's layers in which it was given nothing, for the same reason
 _MEMORY = 0.9  # of a rate, from one measurement to the next
 _PLAIN_EVERY = 64  # steps; one of them goes without the share, to show what it gains
+_IDLE = 0.5  # of a plain step's time, what the next can be trusted to last
 _UNSEEN = 0.06  # of a shared step, the cost that its time leaves out: bookkeeping, and declined experts that miss again
 _REPAID = 100  # a loss is followed by this many times as long without the share
-_MOST_CREDIT, _MOST_DEBT, _LONGEST_PAUSE = 0.02, 0.001, 10.0  # seconds
+_MOST_CREDIT, _MOST_DEBT, _LONGEST_PAUSE = 0.02, 0.001, 60.0  # seconds; the last repays a whole stall
 _TOKEN_WORK = 0.25  # what each of an expert's further tokens costs the CPU, beside the first, which reads the weights
 _PROMPT_LOAD = 0.85  # the CPU aims to end this far into the link's time, so that the next layer is queued by then
+
+
+class Errands(NamedTuple):
+    """What the CPU did in one step."""
+
+    experts: float
+    seconds: float
 
 
 @dataclass
@@ -33,11 +43,12 @@ class _Rate:
 
 
 @dataclass
-class _Window:
-    """What is known of steps of one number of tokens."""
+class _Record:
+    """What is known of one kind of step."""
 
     cpu: _Rate = field(default_factory=_Rate)
     without_misses: deque[float] = field(default_factory=lambda: deque(maxlen=3))  # seconds, from plain steps
+    last_plain: float = 0.0  # seconds
     since_plain: int = 0
 
 
@@ -49,7 +60,7 @@ class Balance:
 
     def __init__(self, link_seconds: float) -> None:
         """The link takes this long for an expert."""
-        self._link_seconds, self._windows, self._prompts = link_seconds, defaultdict[int, _Window](_Window), _Rate()
+        self._link_seconds, self._kinds, self._prompts = link_seconds, defaultdict[Hashable, _Record](_Record), _Rate()
         self._credit = self._pause = 0.0  # seconds that the share has gained of late, and that it must sit out
 
     @property
@@ -57,27 +68,38 @@ class Balance:
         """Then steps go without a share, and are shown only to `sit_out`."""
         return self._pause > 0
 
-    def sit_out(self, tokens: int, seconds: float) -> None:
+    def sit_out(self, kind: Hashable, seconds: float) -> None:
         self._pause -= seconds
-        self._windows[tokens].since_plain = _PLAIN_EVERY  # what is known of plain steps is growing old
+        self._kinds[kind].since_plain = _PLAIN_EVERY  # what is known of plain steps is growing old
 
-    def window_share(self, tokens: int) -> float:
-        window = self._windows[tokens]
-        if not window.without_misses or window.since_plain >= _PLAIN_EVERY:
+    def idle_seconds(self, kind: Hashable) -> float:
+        """For which the host can work on something else during a plain step. It is 0 until one has been seen."""
+        return _IDLE * self._kinds[kind].last_plain
+
+    def window_share(self, kind: Hashable) -> float:
+        record = self._kinds[kind]
+        if not record.without_misses or record.since_plain >= _PLAIN_EVERY:
             return 0.0
-        return max(_LEAST_SHARE, self._link_seconds / (self._link_seconds + window.cpu.cost(self._link_seconds)))
+        return max(_LEAST_SHARE, self._link_seconds / (self._link_seconds + record.cpu.cost(self._link_seconds)))
 
-    def saw_errands(self, tokens: int, experts: float, seconds: float) -> None:
-        if experts:
-            self._windows[tokens].cpu.add(experts, seconds)
-
-    def saw_step(self, tokens: int, was_shared: bool, misses: int, seconds: float) -> None:
-        window, beside_the_link = self._windows[tokens], seconds - misses * self._link_seconds
-        window.since_plain = (window.since_plain + 1) * was_shared
-        if was_shared:
-            self._gain(median(window.without_misses) - beside_the_link - _UNSEEN * seconds)
+    def saw_step(self, kind: Hashable, misses: int, seconds: float | None, errands: Errands | None) -> None:
+        """`seconds` is None if it did other work too, such as making its graph. A plain step has no `errands`."""
+        record, on_the_link = self._kinds[kind], misses * self._link_seconds
+        if errands and errands.experts:
+            record.cpu.add(*errands)
+        if seconds is None:
+            if errands:  # it has lost at least what the CPU took beyond the link's time for everything
+                self._gain(min(0.0, on_the_link - errands.seconds))
+        elif errands:
+            record.since_plain += 1
+            self._gain(median(record.without_misses) + on_the_link - (1 + _UNSEEN) * seconds)
         else:
-            window.without_misses.append(beside_the_link)
+            record.last_plain, record.since_plain = seconds, 0
+            record.without_misses.append(seconds - on_the_link)
+
+    def saw_stall(self, seconds: float) -> None:
+        self._credit = 0.0
+        self._gain(-seconds)
 
     def _gain(self, seconds: float) -> None:
         self._credit = min(self._credit + seconds, _MOST_CREDIT)

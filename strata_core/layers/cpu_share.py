@@ -1,9 +1,10 @@
 """The CPU's share of a layer's misses, which it computes while the link brings the rest."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -11,14 +12,17 @@ import numpy as np
 from strata_core.backend import operations as ops
 from strata_core.backend.backend import Backend
 from strata_core.backend.memory import NoRoomError, device_errors
-from strata_core.backend.steps import Beside, Step
+from strata_core.backend.steps import Beside, Step, StepCache
 from strata_core.backend.tunables import AUTO
-from strata_core.cache.balance import Balance
+from strata_core.cache.balance import Balance, Errands
 from strata_core.cache.expert_cache import ExpertCache, Pass
 from strata_core.cache.plan import Indices
 from strata_core.cache.pool import Routing
 from strata_core.layers.host_experts import HostExperts
 from strata_core.weights.experts import ExpertSet
+
+Operations = Callable[..., Iterable[ops.Operation]]
+_Shape = tuple[Hashable, ...]
 
 MOST_TOKENS = 512  # in a longer chunk, hardly an expert has few enough tokens for the CPU
 # Looks at the bell before a device gives up. One takes a GPU 1 to 2 µs, and a display's watchdog allows 2 s.
@@ -80,33 +84,57 @@ class CpuShare:
         finally:
             self._host.doorbell.rest()
 
-    def run_window(self, tokens: int, step_for: Callable[[bool], Step]) -> bool:
-        """Runs the step with a share or without. False means that the host did not answer, so its results are void."""
-        if self._balance and self._balance.is_paused:
-            start, self._misses = perf_counter(), None
-            step_for(False).run()
-            self._balance.sit_out(tokens, perf_counter() - start)
-            return True
-        share = self._balance.window_share(tokens) if self._balance else self._forced
-        if share and (not self._share or abs(share - self._share) * _SHARE_STEPS >= 1):
+    @contextmanager
+    def _recording(self, with_share: bool) -> Iterator[None]:
+        self.is_on = with_share
+        try:
+            yield
+        finally:
+            self.is_on = False
+
+    def _record_part(self, steps: StepCache, operations: Operations, shape: _Shape, seconds: float) -> None:
+        with self._recording(True):
+            steps.record_part(operations, *shape, variant=True, seconds=seconds)
+
+    def _run_shared(self, steps: StepCache, operations: Operations, shape: _Shape, share: float) -> Step:
+        if not self._share or abs(share - self._share) * _SHARE_STEPS >= 1:
             self._memory.upload(self._fraction, np.array([share * ops.SHARE_ONE], np.uint32))
             self._share = share
-        self._cache.main.synchronise()  # refills are no part of the step's time
-        with self.attending() if share else nullcontext():
-            try:
-                self.is_on = bool(share)
-                step = step_for(self.is_on)
-            finally:
-                self.is_on = False
-            start = perf_counter()
+        with self.attending():
+            with self._recording(True):
+                step = steps.get(operations, *shape, variant=True)
             step.run()
-            seconds = perf_counter() - start
-        if self._balance:
-            before, self._misses = self._misses, self._cache.window_misses()
-            self._balance.saw_errands(tokens, *self._host.doorbell.take_totals())
-            if step.is_warm and before is not None:
-                self._balance.saw_step(tokens, bool(share), self._misses - before, seconds)
-        return not (share and self._host.bell[ops.Bell.GAVE_UP])
+        return step
+
+    def run_window(self, steps: StepCache, operations: Operations, *shape: Hashable) -> bool:
+        """Runs the step with a share or without. False means that the host did not answer, so its results are void."""
+        if not (balance := self._balance):
+            self._run_shared(steps, operations, shape, self._forced)
+            return not self._host.bell[ops.Bell.GAVE_UP]
+        kind, is_recorded = (id(steps), shape), steps.has(*shape, variant=True)
+        if balance.is_paused:
+            start, self._misses = perf_counter(), None
+            steps.get(operations, *shape).run()
+            balance.sit_out(kind, perf_counter() - start)
+            return True
+
+        self._cache.main.synchronise()  # refills are no part of the step's time
+        start = perf_counter()
+        if share := is_recorded and balance.window_share(kind):
+            step = self._run_shared(steps, operations, shape, share)
+        else:
+            # Recording takes as long as several tokens, which a share that gained nothing would never repay.
+            idle, step = not is_recorded and balance.idle_seconds(kind), steps.get(operations, *shape)
+            step.run(partial(self._record_part, steps, operations, shape, idle) if idle else None)
+        seconds, errands = perf_counter() - start, Errands(*self._host.doorbell.take_totals())
+        before, self._misses = self._misses, self._cache.window_misses()
+        if share and self._host.bell[ops.Bell.GAVE_UP]:
+            balance.saw_stall(seconds)
+            return False
+        if before is not None:
+            is_usual = step.is_warm and is_recorded == steps.has(*shape, variant=True)  # the last part may run over
+            balance.saw_step(kind, self._misses - before, seconds if is_usual else None, errands if share else None)
+        return True
 
     def divided(self, work: Pass, routing: Routing, x: ops.Activations) -> Pass:
         """A window's only pass, with some misses handed to the host. The last of a cut one's rows follow beside."""

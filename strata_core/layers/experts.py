@@ -1,7 +1,7 @@
 """The routed experts of every layer, computed from the cache's slabs."""
 
 import logging
-from collections.abc import Callable, Generator, Hashable, Iterable
+from collections.abc import Callable, Generator, Hashable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -12,17 +12,21 @@ from strata_core.backend import operations as ops
 from strata_core.backend.backend import Backend
 from strata_core.backend.geometry import tile_capacity
 from strata_core.backend.products import allocate_inputs, products
-from strata_core.backend.steps import HostTurn, Rejoin, Step, StepCache
+from strata_core.backend.steps import HostTurn, Rejoin, StepCache
 from strata_core.backend.timing import timed
 from strata_core.cache.expert_cache import ExpertCache, Pass
 from strata_core.cache.planner import Planner
 from strata_core.cache.pool import Routing
 from strata_core.cache.request import Request
 from strata_core.errors import BackendError, ModelFileError
-from strata_core.layers.cpu_share import MOST_TOKENS, CpuShare, open_share
+from strata_core.layers.cpu_share import MOST_TOKENS, CpuShare, Operations, open_share
 from strata_core.layers.history import History
 from strata_core.weights.disk import Disk
 from strata_core.weights.experts import ExpertSet
+
+
+class LostStepError(BackendError):
+    """A step's results are void, and it has spoilt the state from which it could have been run again."""
 
 
 def _groups(words: int, experts: int, pairs: int, capacity: int) -> ops.Groups:
@@ -91,14 +95,7 @@ class RoutedExperts:
         elif history.ranking:
             self.cache.warm(history.ranking)
 
-    def run(
-        self,
-        steps: StepCache,
-        operations: Callable[..., Iterable[ops.Operation]],
-        tokens: int,
-        is_prompt: bool,
-        *shape: Hashable,
-    ) -> None:
+    def run(self, steps: StepCache, operations: Operations, tokens: int, is_prompt: bool, *shape: Hashable) -> None:
         """Runs `operations(tokens, is_prompt, *shape)`, which call this layer, as a recorded step if it can."""
         cache, share, is_timed = self.cache, self._share, self._backend.settings.flag("PREFILL_TIMING")
         with cache.changing():
@@ -110,17 +107,14 @@ class RoutedExperts:
                     cache.main.run(operations(tokens, is_prompt, *shape))
                 return
 
-            def step_for(is_shared: bool) -> Step:
-                return steps.get(operations, tokens, is_prompt, *shape, variant=is_shared)
-
             cache.end_loans()
-            if share and share.run_window(tokens, step_for):
+            if share and share.run_window(steps, operations, tokens, is_prompt, *shape):
                 return
             if share and not self.steps_can_repeat:
-                raise BackendError(
+                raise LostStepError(
                     "the CPU stalled in its share of a step, which was lost; STRATA_CPU_SHARE=0 avoids it"
                 )
-            step_for(False).run()
+            steps.get(operations, tokens, is_prompt, *shape).run()
 
     def _record(self, layer: int, shape: tuple[int, int], is_prompt: bool) -> None:
         if recording := self._history.recording:

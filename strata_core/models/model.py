@@ -12,6 +12,7 @@ from strata_core.backend.registry import open_backend
 from strata_core.cache.request import Request, parse_request
 from strata_core.cache.stats import CacheStats
 from strata_core.errors import InputError
+from strata_core.layers.experts import LostStepError
 from strata_core.layers.history import History, PathName, open_history
 from strata_core.layers.standalone import Standalone, checked_array, checked_integer
 from strata_core.models import gpt_oss, granitemoe, qwen3moe, qwen4exp, qwen35moe
@@ -94,6 +95,7 @@ class Model(Standalone):
                     f"max_context is {capacity:,}, but the model is for {trained:,} tokens: more may make no sense"
                 )
             self._context = Context(backend, network, request, capacity, speculates=draft != "off")
+            self._at_close.callback(self._context.close)
             self._draft, self._guessed, self._accepted = draft, 0, 0
             self._holder: object = None  # the generation whose tokens the context holds
             network.start(history)
@@ -184,13 +186,16 @@ class Model(Standalone):
         for left in reversed(range(limit)):
             with self._in_use():
                 context = self._context
-                if self._holder is not history:  # the first token, or the model has been used for something else
+                if self._holder is history and not len(ready):
+                    try:
+                        guessed = guesser.guess(min(left, context.capacity - len(history))) if guesser else []
+                        ready = context.window([history[-1], *guessed], 1 + len(guessed), is_guess=bool(guessed))
+                        self._guessed += len(guessed)
+                    except LostStepError:
+                        self._holder = None
+                if self._holder is not history:  # also at the first token, and after any other use of the model
                     self._holder = history
                     ready, guessed = context.restore(history[:prompted], history[prompted:]), []
-                elif not len(ready):
-                    guessed = guesser.guess(min(left, context.capacity - len(history))) if guesser else []
-                    ready = context.window([history[-1], *guessed], 1 + len(guessed), is_guess=bool(guessed))
-                    self._guessed += len(guessed)
                 token = sampler.pick(ready[0], history)
                 if guessed[:1] == [token]:
                     ready, guessed, self._accepted = ready[1:], guessed[1:], self._accepted + 1

@@ -1,5 +1,6 @@
 """Small seeded Transformers models, as llama.cpp's converter writes them, against Transformers' own logits."""
 
+import itertools
 import shutil
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import pytest
 
 import strata_core as strata
 from strata_core.errors import ModelFileError
+from strata_core.layers.experts import LostStepError, RoutedExperts
 from strata_core.models.model import read_network
 from strata_core.models.mtp import Mtp
 from strata_core.text.sampling import Sampling
@@ -110,6 +112,22 @@ def test_a_recurrent_model_resumes_only_from_a_state_that_it_had(folder, name):
             assert np.array_equal(model._context.restore(prompt, [5, 6]), expected[len(prompt)])
         model.logits(other)
         assert model._context.reusable(other) == 0
+
+
+@pytest.mark.parametrize("draft", ["off", "mtp"])
+def test_a_generation_outlives_a_step_that_spoilt_its_recurrent_state(folder, monkeypatch, draft):
+    prompt, run, windows = oracle(folder, "mtp")[0][:30], RoutedExperts.run, itertools.count()
+
+    def stalling(routed, steps, operations, tokens, is_prompt, *shape):
+        run(routed, steps, operations, tokens, is_prompt, *shape)
+        if not is_prompt and next(windows) in (3, 10):
+            raise LostStepError
+
+    with strata.load(folder / "mtp-F32.gguf", "cpu", max_context=64, draft=draft) as model:
+        text = generated(model, prompt, 20, temperature=1, seed=3)
+        monkeypatch.setattr(RoutedExperts, "run", stalling)
+        assert generated(model, prompt, 20, temperature=1, seed=3) == text
+        assert next(windows) > 20
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "qwen4exp"])

@@ -1,7 +1,9 @@
 """The CPU computing misses beside a GPU, against float64 NumPy, the policy's model and the file."""
 
+import gc
 import os
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import strata_core as strata
 from strata_core.backend import operations as ops
 from strata_core.backend.memory import Memory, NoRoomError
 from strata_core.backend.registry import load_plugin
+from strata_core.cache.balance import Balance
 from strata_core.cache.policy import PolicyModel
 from strata_core.layers import cpu_share
 from support.arena import relative_error
@@ -36,6 +39,14 @@ def path(tmp_path_factory):
 def routed(rng, tokens):
     ids = np.array([rng.choice(EXPERTS, TOP_K, replace=False) for _ in range(tokens)])
     return rng.standard_normal((tokens, HIDDEN), np.float32), ids, rng.random(ids.shape, np.float32) + 0.5
+
+
+def make_auto_share(monkeypatch):
+    """Whatever the device and its timings."""
+    monkeypatch.setattr(cpu_share, "_can_share", lambda *_: True)
+    monkeypatch.setattr("strata_core.cache.balance._LEAST_SHARE", 0.5)
+    monkeypatch.setattr(Balance, "is_paused", False)
+    monkeypatch.setattr(Balance, "idle_seconds", lambda *_: 60)
 
 
 def host_share(opened):
@@ -89,9 +100,41 @@ def test_a_whole_model_agrees_with_itself_unshared(gpu, tmp_path, settings, monk
             context = model._emptied()
             logits[setting] = [context.prompt(ids[:25]).copy(), *(context.window([i]).copy() for i in ids[25:])]
             check_slots(model)
-        monkeypatch.setattr(cpu_share, "_can_share", lambda *_: True)  # `auto` wants a real GPU
+        make_auto_share(monkeypatch)
     assert not np.array_equal(logits[share], logits["0"])
     assert np.median(list(map(relative_error, logits[share], logits["0"]))) < 0.02
+
+
+def test_auto_records_its_step_while_the_device_runs_plain_ones(gpu, tmp_path, settings, monkeypatch):
+    settings(CPU_SHARE="auto")
+    make_auto_share(monkeypatch)
+    monkeypatch.setattr(Balance, "idle_seconds", lambda *_: 1e-9)  # one operation at a time
+    path, logits = write_model(tmp_path / "m.gguf", layers=1), {}
+    with strata.load(path, gpu, 5, 64) as model:
+        context, operations = model._context, len(list(model._context._forward(1, False, 1)))
+        for token in range(operations + 10):
+            logits[token] = context._steps.has(1, False, 1, variant=True), context.window([token]).copy()
+    assert operations < sum(not is_recorded for is_recorded, _ in logits.values()) < len(logits)
+
+    settings(CPU_SHARE=0)
+    with strata.load(path, gpu, 5, 64) as model:
+        errors = np.array([relative_error(y, model._context.window([token])) for token, (_, y) in logits.items()])
+    assert not errors[:operations].any() and 0 < errors.max() < TOLERANCE
+
+
+def test_a_step_that_is_half_recorded_does_not_outlast_the_model(gpu, tmp_path, settings, monkeypatch):
+    settings(CPU_SHARE="auto")
+    make_auto_share(monkeypatch)
+    monkeypatch.setattr(Balance, "idle_seconds", lambda *_: 1e-9)
+    gc.disable()
+    try:
+        with strata.load(write_model(tmp_path / "m.gguf", layers=1), gpu, 5, 64) as model:
+            model._context.window([1])
+            context = weakref.ref(model._context)
+            assert context()._steps._unfinished
+        assert context() is None
+    finally:
+        gc.enable()
 
 
 def test_without_pinned_memory_for_it_there_is_no_share(gpu, path, settings, monkeypatch, caplog):
@@ -123,19 +166,19 @@ class Deaf:
         return getattr(self._doorbell, name)
 
 
-def test_a_stalled_host_costs_one_wait_and_the_step_is_run_again_without_it(gpu, path, settings, monkeypatch):
+def test_a_stalled_host_costs_one_wait_and_the_step_is_run_again_without_it(gpu, path, settings):
     settings(CPU_SHARE=0.5)
-    monkeypatch.setitem(cpu_share._PATIENCE, "processor", 1 << 28)
     rng = np.random.default_rng(0)
     with strata.open_experts(path, gpu, SLOTS) as experts:
-        host = routed_experts(experts)._share._host
+        share = routed_experts(experts)._share
+        host, patience, share._patience = share._host, share._patience, 1 << 18
         doorbell, host.doorbell, call = host.doorbell, Deaf(host.doorbell), routed(rng, 2)
         assert relative_error(experts(0, *call), expert_sum(path, 0, *call)) < TOLERANCE
         assert host.bell[ops.Bell.GAVE_UP]
         routed_experts(experts).steps_can_repeat = False
         with pytest.raises(strata.StrataError, match="stalled"):
             experts(1, *call)
-        host.doorbell, call = doorbell, routed(rng, 2)
+        host.doorbell, share._patience, call = doorbell, patience, routed(rng, 3)
         assert relative_error(experts(1, *call), expert_sum(path, 1, *call)) < TOLERANCE
         assert host_share(experts)
         check_slots(experts)
