@@ -1,6 +1,8 @@
 """Parallel reads that go round the page cache."""
 
+import ctypes
 import errno
+import mmap
 import os
 import signal
 from contextlib import closing
@@ -10,6 +12,7 @@ import pytest
 
 from strata_core.errors import ModelFileError
 from strata_core.weights import disk
+from strata_core.weights.gguf_file import Tensor
 from strata_core.weights.shards import Shard, map_file
 
 DATA = np.random.default_rng(0).integers(256, size=(3 << 20) + 77, dtype=np.uint8)
@@ -57,3 +60,19 @@ def test_a_file_that_has_been_replaced_or_removed_is_refused(shard, tmp_path):
     shard.path.unlink()
     with pytest.raises(ModelFileError, match="cannot be read: No such file"):
         disk.Disk([shard], 1)
+
+
+def test_a_small_tensor_brings_only_its_own_pages_into_the_page_cache(shard):
+    def cached_pages():
+        pages = np.zeros(-(-shard.nbytes // mmap.PAGESIZE), np.uint8)
+        assert not ctypes.CDLL(None).mincore(*map(ctypes.c_size_t, (shard.address, shard.nbytes, pages.ctypes.data)))
+        return np.flatnonzero(pages & 1).tolist()
+
+    with shard.path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if cached_pages():
+        pytest.skip("this file system keeps its files in memory")
+    start = 20 * mmap.PAGESIZE + 32
+    assert Tensor("norm", (64,), 0, shard, start, 256).floats().tobytes() == DATA[start : start + 256].tobytes()
+    assert cached_pages() == [20]

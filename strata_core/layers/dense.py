@@ -17,7 +17,6 @@ from strata_core.sizes import MIB, round_up
 from strata_core.weights.disk import Disk
 from strata_core.weights.gguf_file import ModelFile, Tensor
 from strata_core.weights.gguf_header import file_error
-from strata_core.weights.reference import dequantise
 from strata_core.weights.types import TYPES, QuantType
 
 _BATCH_BYTES = 256 * MIB  # drivers round each allocation up, by as much as 2 MiB, so weights share them
@@ -70,8 +69,7 @@ class DenseWeights:
         """On the host. A vector may be stored in any shape."""
         stored = self.file.tensors.get(name)
         is_reshaped = stored is not None and (math.prod(stored.shape),) == shape
-        tensor = self.tensor(name, None if is_reshaped else shape)
-        return dequantise(tensor.data, tensor.type).reshape(shape)
+        return self.tensor(name, None if is_reshaped else shape).floats().reshape(shape)
 
     def keep_floats(self, values: NDArray[np.float32]) -> Weight:
         self._weights.append(Weight(values, TYPES["F32"]))

@@ -12,7 +12,6 @@ from strata_core.errors import ModelFileError
 from strata_core.weights.experts import ExpertLayer, ExpertSet
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.gguf_header import file_error
-from strata_core.weights.reference import dequantise
 
 _LAYER = re.compile(r"(?:.*\.)?layers\.(\d+)(?=\.)")
 _TENSORS = {"gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"}
@@ -88,7 +87,7 @@ def check_routers(file: ModelFile, model: nn.Module, names: Iterable[str]) -> No
         if (router_name := f"blk.{number}.ffn_gate_inp.weight") not in file.tensors:
             continue
         tensor = file.tensor(router_name)
-        router = torch.tensor(dequantise(tensor.data, tensor.type), device="cpu")
+        router = torch.tensor(tensor.floats(), device="cpu")
         # Each architecture has its own name for the router, so any matrix of its shape may be it.
         candidates: list[Tensor] = [
             weight.detach().cpu().float()

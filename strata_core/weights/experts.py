@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from strata_core.weights.gguf_file import ModelFile, Shard, Tensor
 from strata_core.weights.gguf_header import file_error
-from strata_core.weights.reference import dequantise
 from strata_core.weights.types import QuantType
 
 ActivationName = Literal["SWIGLU", "GEGLU", "CLAMPED_SWIGLU", "OPENAI_SWIGLU"]
@@ -138,8 +137,7 @@ def _read_layer(file: ModelFile, layer: int, unread: set[str], count: int, hidde
         if (name := f"blk.{layer}.ffn_{part}_exps.bias") not in unread:
             return np.zeros((count, rows), np.float32)
         unread.discard(name)
-        tensor = file.tensor(name, (count, rows))
-        return dequantise(tensor.data, tensor.type)
+        return file.tensor(name, (count, rows)).floats()
 
     has_biases = any(name.endswith(".bias") for name in unread)
     if f"blk.{layer}.ffn_gate_up_exps.weight" in unread:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from strata_core.errors import InputError, ModelFileError, quoted
 from strata_core.weights.gguf_header import file_error
+from strata_core.weights.reference import dequantise
 from strata_core.weights.shards import Shard, open_shards
 from strata_core.weights.types import KNOWN_BY_ID, TYPES, QuantType
 
@@ -58,6 +59,12 @@ class Tensor:
     @property
     def address(self) -> int:
         return self.shard.address + self.offset
+
+    def floats(self) -> NDArray[np.float32]:
+        """For a small one. Only its own pages are read, since those around it are often an expert's."""
+        if self.nbytes:
+            self.shard.expect(np.array([self.offset]), self.nbytes)
+        return dequantise(self.data, self.type)
 
     def rows(self, first: int, count: int) -> "Tensor":
         """Part of a matrix."""
