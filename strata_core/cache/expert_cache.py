@@ -1,7 +1,7 @@
 """The expert cache: its pools, and the operations that bring a layer's experts into them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
@@ -74,22 +74,21 @@ class ExpertCache:
         yield
         self._is_suspect = False
 
-    def _fill(self, pool: Pool, slots: Indices, owners: Indices, copy: Callable[..., None]) -> Iterator[int]:
-        """Queues the copies layer by layer, and yields the bytes of each layer's."""
+    def _by_layer(self, pool: Pool, slots: Indices, owners: Indices) -> Iterator[tuple[int, Indices, Indices]]:
+        """Each layer among `owners`, with its experts and their slots."""
         rows, experts = np.divmod(owners, self._experts.count)
         for row in np.unique(rows).tolist():
-            layer, own = pool.plan.layers[row], rows == row
-            copy(self.main, pool, layer, experts[own], slots[own])
-            yield int(own.sum()) * self._experts.layers[layer].nbytes
+            yield pool.plan.layers[row], experts[rows == row], slots[rows == row]
 
     def _load(self, owners: dict[Pool, Indices]) -> None:
         """Fills each pool from its first slot, with the least worth that an expert in use can have."""
         total = sum(len(listed) * pool.plan.slot_bytes for pool, listed in owners.items())
         with progress("loading experts", total, "B") as bar:
             for pool, listed in owners.items():
-                for nbytes in self._fill(pool, np.arange(len(listed)), listed, self._source.bring):
+                for layer, experts, slots in self._by_layer(pool, np.arange(len(listed)), listed):
+                    self._source.bring(self.main, pool, layer, experts, slots)
                     self.main.synchronise()
-                    bar.update(nbytes)
+                    bar.update(len(slots) * pool.plan.slot_bytes)
                 held = Holdings.empty(pool.plan.slots)
                 held.owner[: len(listed)], held.worth[: len(listed)] = listed, ops.WORTH_LEAST
                 pool.write(held)
@@ -113,8 +112,8 @@ class ExpertCache:
             pool, loan = self._walk.loans.popitem()
             slots, owners, dropped = loan.end()
             self._walk.statistics[pool.plan.layers[0]][ops.Statistic.EVICTIONS] += dropped
-            for _ in self._fill(pool, slots, owners, self._source.refill):
-                pass
+            for part in self._by_layer(pool, slots, owners):
+                self._source.refill(self.main, pool, *part)
 
     def matrices(self, layer: int) -> list[ops.Matrix]:
         """Gate, up and down."""
@@ -205,6 +204,8 @@ class ExpertCache:
         if self._pools:
             counts += [self._walk.statistics[layer] for layer in layers]
         hit_bytes, miss_bytes, _ = (np.array([layer.nbytes for layer in layers.values()]) @ counts).tolist()
-        tiers = (0, host.hit_bytes, host.read_bytes) if host else (miss_bytes, 0, 0)
+        tiers = {"cache": hit_bytes, "mapping": miss_bytes, "host_cache": 0, "disk": 0}
+        if host:
+            tiers |= {"mapping": 0, "host_cache": host.hit_bytes, "disk": host.read_bytes}
         hits, misses, evictions = counts.sum(axis=0).tolist()
-        return CacheStats(hits, misses, evictions, hit_bytes, *tiers)
+        return CacheStats(hits, misses, evictions, tiers)

@@ -1,6 +1,6 @@
 """What a cache has done."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -10,24 +10,15 @@ class CacheStats:
     hits: int = 0
     misses: int = 0
     evictions: int = 0
-    hit_bytes: int = 0
-    mapping_bytes: int = 0
-    host_bytes: int = 0
-    disk_bytes: int = 0
+    # Bytes of experts served from the "cache", the file's "mapping" and the "host_cache", and read from the "disk".
+    bytes_by_tier: dict[str, int] = field(default_factory=dict, hash=False)
 
     @property
     def hit_rate(self) -> float:
         return self.hits / max(self.hits + self.misses, 1)
 
-    @property
-    def bytes_by_tier(self) -> dict[str, int]:
-        """Bytes of experts served from the cache, the file's mapping and the host's cache, and read from the disk."""
-        return {
-            "cache": self.hit_bytes,
-            "mapping": self.mapping_bytes,
-            "host_cache": self.host_bytes,
-            "disk": self.disk_bytes,
-        }
-
     def __sub__(self, earlier: "CacheStats") -> "CacheStats":
-        return CacheStats(*(now - then for now, then in zip(vars(self).values(), vars(earlier).values(), strict=True)))
+        tiers = {tier: nbytes - earlier.bytes_by_tier[tier] for tier, nbytes in self.bytes_by_tier.items()}
+        return CacheStats(
+            self.hits - earlier.hits, self.misses - earlier.misses, self.evictions - earlier.evictions, tiers
+        )
