@@ -11,7 +11,8 @@ from support.tiny_models import write_model
 
 AWKWARD = -(10**5000), [10**5000], Fraction(-(10**5000), 3), np.eye(30), b"\x1b\n" * 5000
 LOADING = ["path", "expert_cache", "prefill", "ssd_streaming", "host_cache", "warm_from", "expert_profile", "kv"]
-GENERATING = ["prompt", "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed"]
+LOADING += ["backend", "device", "max_context", "draft"]
+GENERATING = ["prompt", "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed", "max_tokens", "chat"]
 
 
 @pytest.fixture(scope="module")

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import EntryPoint, entry_points
+from numbers import Integral
 
 from strata_core.backend.backend import Backend
 from strata_core.backend.interface import Device, Plugin
 from strata_core.backend.settings import resolve
 from strata_core.backend.tunables import automatic_kernels
-from strata_core.errors import BackendError, InputError
+from strata_core.errors import BackendError, InputError, quoted
 
 GROUP = "strata_core.backends"
 FALLBACK = "cpu"
@@ -29,7 +30,8 @@ def plugin_names() -> list[str]:
 def load_plugin(name: str) -> Plugin:
     points = _entry_points()
     if name not in points:
-        raise BackendError(f"there is no backend {name!r}; those installed are {', '.join(sorted(points)) or 'none'}")
+        installed = ", ".join(sorted(points)) or "none"
+        raise BackendError(f"there is no backend {quoted(name)}; those installed are {installed}")
     try:
         plugin: Plugin = points[name].load()
     except Exception as error:  # anyone's code: it must not bring down the other backends
@@ -50,7 +52,9 @@ def choose_device(backend: str = "auto", device: int | None = None) -> tuple[Plu
     if sys.platform != "linux":
         raise BackendError(f"only Linux is supported, not {sys.platform}; on Windows, use WSL2")
     if not isinstance(backend, str):
-        raise InputError(f"a backend is chosen by name, not by {backend!r}")
+        raise InputError(f"a backend is chosen by name, not by {quoted(backend)}")
+    if device is not None and (isinstance(device, bool) or not isinstance(device, Integral) or device < 0):
+        raise InputError(f"a device is chosen by its number in `strata doctor`, not by {quoted(device)}")
     name = backend.strip().lower()
     if name == "auto":
         name = os.environ.get("STRATA_BACKEND", "").strip().lower() or name
@@ -66,7 +70,7 @@ def choose_device(backend: str = "auto", device: int | None = None) -> tuple[Plu
         if found.index == device:
             return plugin, found
     listed = ", ".join(f"{found.index} ({found.name})" for found in devices)
-    raise BackendError(f"the {plugin.name} backend has no device {device!r}, only {listed}")
+    raise BackendError(f"the {plugin.name} backend has no device {quoted(device)}, only {listed}")
 
 
 def open_backend(

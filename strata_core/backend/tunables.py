@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import cache
 
-from strata_core.errors import InputError
+from strata_core.errors import InputError, quoted, spelt
 
 PREFIX = "STRATA_"
 AUTO = "auto"
@@ -82,9 +82,9 @@ class Tunable:
 
     def parse(self, given: object) -> Value:
         """Values from TOML, the environment and Python all pass through their text, so one rule serves them all."""
-        value = None if given is None else self.accepts.parse(str(given).strip())
+        value = None if given is None else self.accepts.parse(spelt(given))
         if value is None:
-            raise InputError(f"{self.variable} must be {self.accepts}, not {given!r:.80}")
+            raise InputError(f"{self.variable} must be {self.accepts}, not {quoted(given)}")
         return value
 
 

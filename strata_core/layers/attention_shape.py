@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.backend import operations as ops
+from strata_core.errors import quoted
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.gguf_header import file_error
 
@@ -57,7 +58,7 @@ def _rotation(file: ModelFile, size: int) -> tuple[NDArray[np.float64], float]:
             raise file_error(file.path, f"has a rope.scaling.{key} of {gain:g}, which is not supported")
     scaling = file.text("{arch}.rope.scaling.type", "linear")
     if base <= 1 or factor < 0 or scaling not in ("none", "linear", "yarn"):
-        raise file_error(file.path, f"has rotary base {base} and scaling {scaling!r:.40} by {factor}: not supported")
+        raise file_error(file.path, f"has rotary base {base} and scaling {quoted(scaling)} by {factor}: not supported")
     frequencies = base ** (-np.arange(0, size, 2) / size)
     if scaling != "yarn":
         return frequencies / (factor if scaling == "linear" else 1), 1.0

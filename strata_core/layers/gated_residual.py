@@ -1,6 +1,5 @@
 """The gated residual: several residual streams, read through a low-rank gate and written with learnt weights."""
 
-import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,14 +12,13 @@ from numpy.typing import ArrayLike
 from strata_core.backend import operations as ops
 from strata_core.backend.backend import Backend
 from strata_core.backend.registry import open_backend
-from strata_core.errors import InputError
+from strata_core.errors import InputError, quoted
 from strata_core.layers.array_layer import ArrayLayer, Shape, Work
 from strata_core.layers.dense import Weight
 from strata_core.layers.linear import checked_weight
 from strata_core.layers.residual import MAX_HIDDEN
 from strata_core.layers.standalone import check_shape, checked_array, checked_integer
 from strata_core.weights.gguf_file import ModelFile
-from strata_core.weights.reference import dequantise
 from strata_core.weights.types import QuantType
 
 TypeName = str | Enum | None
@@ -93,8 +91,8 @@ class GatedResidual(ArrayLayer):
             raise InputError(f"norm has {len(gains)} gains; a stream needs a multiple of 8, up to {MAX_HIDDEN}")
         if rank % 8 or rank > ops.MAX_RANK:
             raise InputError(f"down has {rank} rows; the rank must be a multiple of 8, up to {ops.MAX_RANK}")
-        if not isinstance(epsilon, int | float | np.floating) or not 0 <= float(epsilon) < math.inf:
-            raise InputError(f"epsilon must be a number that is not negative, not {epsilon!r:.60}")
+        if not isinstance(epsilon, int | float | np.floating) or not 0 <= epsilon < 1e38:
+            raise InputError(f"epsilon must be a number that is not negative, not {quoted(epsilon)}")
         self._weights = GatedWeights(
             checked_weight(gains.astype(np.float32)[None], None, "norm")[0],
             _checked_matrix(down, types[0], "down", rank, len(gains)),
@@ -129,7 +127,7 @@ class GatedResidual(ArrayLayer):
             else:
                 down = file.tensor(f"{name}_down.weight")
             return cls(
-                dequantise(norm.data, norm.type).ravel(),
+                norm.floats().ravel(),
                 down.data,
                 up.data,
                 inject.data if inject else None,

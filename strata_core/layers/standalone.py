@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from strata_core.backend.backend import Backend
 from strata_core.backend.steps import StepCache
-from strata_core.errors import InputError
+from strata_core.errors import InputError, quoted
 
 _KEPT_STEPS = 1024  # several shapes for each layer of the deepest models
 
@@ -80,5 +80,5 @@ def check_shape(given: tuple[int, ...], name: str, shape: tuple[int | None, ...]
 
 def checked_integer(given: object, name: str, least: int, most: int) -> int:
     if isinstance(given, bool) or not isinstance(given, Integral) or not least <= int(given) <= most:
-        raise InputError(f"{name} must be an integer from {least} to {most:,}, not {given!r:.60}")
+        raise InputError(f"{name} must be an integer from {least} to {most:,}, not {quoted(given)}")
     return int(given)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from strata_core.backend.backend import Backend
 from strata_core.backend.registry import open_backend
 from strata_core.cache.request import Request, parse_request
 from strata_core.cache.stats import CacheStats
-from strata_core.errors import InputError
+from strata_core.errors import InputError, quoted
 from strata_core.layers.experts import LostStepError
 from strata_core.layers.history import History, PathName, open_history
 from strata_core.layers.standalone import Standalone, checked_array, checked_integer
@@ -154,6 +155,8 @@ class Model(Standalone):
         """
         with self._in_use():
             sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed=seed)
+            if not isinstance(chat, Integral | np.bool_) or chat not in (0, 1):
+                raise InputError(f"chat must be True or False, not {quoted(chat)}")
             if isinstance(prompt, str):
                 prompt = chat_ids(self._metadata, self._tokenizer, prompt) if chat else self.tokenize(prompt)
             elif chat:
@@ -236,7 +239,7 @@ def load(
     request = parse_request(expert_cache, prefill, ssd_streaming, host_cache, kv)
     capacity = checked_integer(max_context, "max_context", 1, MAX_CONTEXT)
     if not isinstance(draft, str) or draft not in DRAFTS:
-        raise InputError(f"draft must be one of {', '.join(DRAFTS)}, not {draft!r:.60}")
+        raise InputError(f"draft must be one of {', '.join(DRAFTS)}, not {quoted(draft)}")
     with ModelFile(path) as file:
         network, log = read_network(file, draft), requested_log()
         history = open_history(file, network.experts, warm_from, expert_profile)

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core.errors import InputError
+from strata_core.errors import InputError, quoted
 from strata_core.files import read_text
 
 _INTEGER, _NUMBER = r" *([0-9]{1,18}) *", r" *([-+]?[0-9.]+(?:[eE][-+]?[0-9]+)?) *"
@@ -79,7 +79,7 @@ def read_scores(path: str) -> dict[int, Score]:
             try:
                 scores[number] = _parsed(line)
             except ValueError as error:
-                raise InputError(f"line {number} of {path!r} is bad ({error!s:.100}): {line!r:.100}") from None
+                raise InputError(f"line {number} of {path!r} is bad ({error!s:.100}): {quoted(line)}") from None
     if not scores:
         raise InputError(f"{path!r} holds no positions")
     return scores

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from strata_core.errors import InputError
+from strata_core.errors import InputError, quoted
 from strata_core.layers.cached_experts import Experts, open_experts
 from strata_core.torch.experts import TensorExperts
 from strata_core.weights.experts import find_experts
@@ -50,7 +50,7 @@ def checked_group(group: object) -> dist.ProcessGroup:
     if not isinstance(group, dist.ProcessGroup):
         raise InputError(
             "group must be a process group that this rank is in, such as torch.distributed.group.WORLD "
-            f"after init_process_group(), not {group!r:.60}"
+            f"after init_process_group(), not {quoted(group)}"
         )
     return group
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from strata_core.backend.registry import choose_device
 from strata_core.cache.request import parse_request
-from strata_core.errors import InputError, ModelFileError, StrataError
+from strata_core.errors import InputError, ModelFileError, StrataError, quoted
 from strata_core.layers.cached_experts import open_experts
 from strata_core.layers.history import PathName
 from strata_core.profiles.ranking import read_ranking
@@ -45,7 +45,7 @@ def from_pretrained(
     """
     # These come first, because a checkpoint may take hours to download.
     if not isinstance(checkpoint, str | os.PathLike):
-        raise InputError(f"a checkpoint is named by its folder or its Hugging Face id, not by {checkpoint!r:.60}")
+        raise InputError(f"a checkpoint is named by its folder or its Hugging Face id, not by {quoted(checkpoint)}")
     if refused := [name for name in _NOT_ALLOWED if name in options]:
         raise InputError(f"Transformers' option {refused[0]} cannot be used with cached experts")
     if group is not None:
