@@ -73,7 +73,9 @@ class StepCache:
     def get(self, operations: Callable[..., Iterable[Operation]], *shape: Hashable, variant: bool = False) -> Step:
         """The step of `operations(*shape)`."""
         key = shape, variant
-        return self._keep(self._steps, key, self._steps.pop(key, None) or self._record(operations(*shape)))
+        step = self._steps.pop(key, None) or self._record(operations(*shape))
+        self._keep(self._steps, key, step)
+        return step
 
     def has(self, *shape: Hashable, variant: bool) -> bool:
         return (shape, variant) in self._steps
@@ -83,7 +85,8 @@ class StepCache:
     ) -> None:
         """Works towards recording that step for about this long, and by at least one operation."""
         key, deadline = (shape, variant), perf_counter() + seconds
-        made, rest = self._unfinished.pop(key, None) or ([], iter(operations(*shape)))  # an interrupted one is dropped
+        begun = self._unfinished.pop(key, None)  # so one that is interrupted is dropped
+        made, rest = begun or ([], iter(operations(*shape)))
         for operation in rest:
             made.append(operation)
             if perf_counter() >= deadline:
@@ -95,8 +98,7 @@ class StepCache:
         """Each refers to its function's owner, which would then last until a collection."""
         self._unfinished.clear()
 
-    def _keep(self, kept: dict[Hashable, Kept], key: Hashable, newest: Kept) -> Kept:
+    def _keep(self, kept: dict[Hashable, Kept], key: Hashable, newest: Kept) -> None:
         kept[key] = newest
         if len(kept) > self._size:
             del kept[next(iter(kept))]
-        return newest
