@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import strata_core as strata
 from strata_core.cache.request import KV_TYPES
-from strata_core.files import published
+from strata_core.writing import published
 from strata_cpu.probe import usable_cores
 
 REFERENCE_MODEL = Path(__file__).parents[1] / "tests" / "support" / "reference_model.py"

@@ -1,24 +1,32 @@
-"""Where this package keeps things for a user, and how it writes them."""
+"""Where this package keeps things, and how it reads a user's text."""
 
 import codecs
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO
-from uuid import uuid4
 
-from strata_core.errors import InputError
+from strata_core.errors import InputError, quoted
 
 MAX_TEXT_BYTES = 256 << 20
 
 
 def cache_directory() -> Path:
     """Holds what can be made again: compiled plugins and converted models."""
-    if chosen := os.environ.get("STRATA_HOME"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "strata"
+    usual = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/strata"
+    return expanded(os.environ.get("STRATA_HOME", "").strip() or usual).absolute()
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """A leading ~ becomes the home folder. Path's own method raises where that is not known."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def checked_name(path: object) -> str:
+    name = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(name, str) or not name:
+        raise InputError(f"a file's name must be a path that is not empty, not {quoted(path)}")
+    return name
 
 
 def package_folder(name: str) -> Path:
@@ -29,21 +37,10 @@ def package_folder(name: str) -> Path:
     return Path(spec.origin).parent
 
 
-@contextmanager
-def published(path: Path) -> Iterator[Path]:
-    """Yield a name to write to, and rename it to `path` on success: a reader never sees half a file."""
-    draft = path.with_name(f".{uuid4().hex[:12]}{path.suffix}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def read_text(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> str:
-    name = repr(os.fspath(path))
+    name = repr(checked_name(path))
     try:
-        file = Path(path).open("rb")  # noqa: SIM115 - what the reading raises is not the opening's fault
+        file = expanded(path).open("rb")
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
     with file:

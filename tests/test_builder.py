@@ -46,7 +46,7 @@ UNITS = [BINDING, UNTYPED, "Q4_K"]
 
 @pytest.fixture
 def toolchain(tmp_path, monkeypatch):
-    monkeypatch.setenv("STRATA_HOME", str(tmp_path / "a home"))
+    monkeypatch.setenv("STRATA_HOME", str(tmp_path / "a home, née \udce9"))
     (tmp_path / "compiler.py").write_text(COMPILER)
     (tmp_path / "queue.h").write_text("// first")
     (tmp_path / "calls").touch()
@@ -127,6 +127,14 @@ def test_a_build_that_is_killed_half_way_leaves_nothing_in_the_next_ones_way(too
     assert "half" in [draft.read_text() for draft in builder.folder.glob(".*.so")]
     builder.build(UNITS)
     assert {path.name: path.read_text() for path in builder.folder.glob("*.so")} == {f"{u}.so": "whole" for u in UNITS}
+
+
+def test_no_compiler_starts_after_one_was_stopped(toolchain, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    (toolchain.folder / f"kill-{UNITS[0]}").touch()
+    with pytest.raises(BackendError):
+        Builder(toolchain).build(UNITS)
+    assert compiled(toolchain) == UNITS[:1]
 
 
 def test_a_compiler_that_is_killed_is_named_as_the_cause(toolchain):

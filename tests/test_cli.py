@@ -160,7 +160,7 @@ def test_control_characters_never_reach_the_terminal(command, model, tmp_path):
         (["--ids", "1", "--expert-cache", "lots"], "the expert cache must be"),
         (["--ids", "1", "--expert-cache", "3"], "the expert cache is too small"),
         (["--ids", "1", "--expert-cache", "1KiB"], "the expert cache is too small"),
-        (["--ids", "1", "--backend", "abacus"], "there is no backend 'abacus'"),
+        (["--ids", "1", "--kv", "INT8", "--draft", "Lookup", "--backend", "Abacus"], "there is no backend 'abacus'"),
         (["--ids", "1", "--device", "7"], "has no device 7"),
         (["--ids", "1,2,3", "--max-context", "2"], "overflow the context of 2: raise --max-context"),
         (["--ids", "1,2,3", "--max-context", "8", "-n", "7"], "overflow the context of 8"),
@@ -237,10 +237,17 @@ def test_ctrl_c_and_a_closed_pipe_are_quiet(model, bare_model, ending):
         assert process.stderr.read().splitlines()[1:] == []  # after the plan
 
 
-def test_a_full_disk_is_one_line(model):
+def test_ctrl_c_while_the_libraries_load_is_quiet(tmp_path):
+    (tmp_path / "numpy.py").write_text("raise KeyboardInterrupt")
+    process = start("doctor", PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))
+    assert (process.communicate(), process.returncode) == ((b"", b""), 130)
+
+
+@pytest.mark.parametrize("words", [("defaults", *CPU), ("--help",)])
+def test_a_full_disk_is_one_line(words):
     with open("/dev/full", "w") as full:  # noqa: PTH123
-        process = start("inspect", model, stdout=full)
-    assert re.fullmatch(rb"strata: error: .*No space left on device\n", process.communicate()[1])
+        process = start(*words, stdout=full, PYTHONUNBUFFERED="")
+    assert process.communicate()[1].endswith(b"error: cannot write to the standard output: No space left on device\n")
     assert process.returncode == 1
 
 
@@ -352,6 +359,12 @@ def test_the_doctor_passes_a_sound_backend(command):
     out = command("doctor", *CPU, "--test", "--types", "F32,Q8_0").out
     assert "cpu: usable" in out and "compiler" in out
     assert re.findall(r"ok +(.*):", out) == ["F32 product", "Q8_0 product", "Q8_0 experts through 6 slots"]
+
+
+def test_the_doctor_hides_the_servers_key(command, monkeypatch):
+    monkeypatch.setenv("STRATA_API_KEY", "sesame")
+    for out in command("doctor", *CPU).out, command("doctor", *CPU, "--json").out:
+        assert "STRATA_API_KEY" in out and "sesame" not in out
 
 
 def test_the_doctor_notices_experts_that_never_reach_their_slots(command, monkeypatch):

@@ -233,6 +233,15 @@ def test_damaged_files(folder, output):
     assert "config.json' is damaged" in refusal(folder, output)
 
 
+def test_a_model_card_gives_the_licence_or_is_named(folder, output):
+    (folder / "README.md").write_bytes(b"---\r\nlicense: mit\r\n---\r\n")
+    assert ModelFile(convert(folder, output)).metadata["general.license"] == "mit"
+    aliases = "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+    for card in "a: [", f"a0: &a0 x\n{aliases}tags: *a40", "tags: &a [*a]":
+        (folder / "README.md").write_text(f"---\n{card}\n---\n")
+        assert "README.md" in refusal(folder, output)
+
+
 def test_bad_arguments(folder, output):
     assert "choose from" in refusal(folder, output, "Q4_K")
     assert "neither" in refusal(folder / "absent", output)

@@ -76,12 +76,17 @@ def test_version_1_still_opens():
 SAME = {
     "ours": VERSION_1,
     "Strata's": strata_profile(HOTTEST),
+    "Strata's, in bytes": bytes.fromhex(
+        "53545250 01000000 03000000 04000000 02000000 05000000 02000200 01000300 01000100 01000000 02000000"
+        "ffffffff ffffffff ffffffff ffffffff 03000000 02000000 ffffffff 01000000 04000000 ffffffff 00000000 ffffffff"
+    ),
     "Strata's with a repeat": strata_profile([*HOTTEST, (1, 3)]),
     "Strata's with no table": strata_profile(HOTTEST)[:-48],
     "hotlist": HOTLIST,
     "CRLF": HOTLIST.replace("\n", "\r\n"),
     "CR": HOTLIST.replace("\n", "\r"),
     "tabs": HOTLIST.replace(" ", "\t"),
+    "capitals": HOTLIST.upper(),
     "blank lines and indents": "\n" + HOTLIST.replace("\n", " \n\n \t\n  "),
     "no last newline": HOTLIST.partition("\n1 2 0")[0],
     "no header": HOTLIST.partition("weight\n")[2],
@@ -103,6 +108,8 @@ REFUSED = {
     r"line 14 of .*'1 4 7', is for another model": HOTLIST.replace("experts 4", "experts 8") + "\r\n1 4 7\r\n",
     r"line 4 of .*'# experts 3', is for another model": HOTLIST.replace("experts 4", "experts 3"),
     r"line 3 of .*'# layers 43', is for another model": HOTLIST.replace("layers 3", "layers 43"),
+    r"line 4 of .*'# EXPERTS 3', is for another model": HOTLIST.replace("experts 4", "EXPERTS 3"),
+    r"'# DS4 .* V2', .*only v1": HOTLIST.upper().replace("V1", "V2"),
     r"line 1 of .*only v1": HOTLIST.replace("v1", "v2"),
     r"'1 2', is not a row": "1 2\n3\n",
     r"'1 2 0.5', is not a row": "1 2 0.5",

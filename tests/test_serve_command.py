@@ -12,7 +12,6 @@ import pytest
 
 from strata_core.backend.backend import Backend
 from strata_core.cli import main as cli
-from strata_core.cli import serve
 from support.tiny_models import write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, on plain completions
@@ -21,9 +20,8 @@ ENDLESS = {"tokenizer.ggml.eos_token_id": None, "tokenizer.ggml.token_type": [1]
 # The command, with a line on stdout when the model is closed.
 WATCHED = """
 import sys
-from strata_core.cli import main, serve
+from strata_core.cli import main
 from strata_core.models.model import Model
-main.COMMANDS = (serve,)
 close = Model.close
 Model.close = lambda model: (close(model), print("closed"))
 sys.exit(main.main())
@@ -42,7 +40,6 @@ def refusal(path, monkeypatch, capsys):
         (line,) = capsys.readouterr().err.splitlines()
         return line
 
-    monkeypatch.setattr(cli, "COMMANDS", (serve,))
     monkeypatch.setattr(Backend, "prepare", lambda *_: pytest.fail("the load began"))
     return run
 

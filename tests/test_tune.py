@@ -1,6 +1,7 @@
 """`strata tune`. Nothing here is timed: runs advance a clock of the test's own."""
 
 import json
+import os
 from contextlib import contextmanager
 
 import numpy as np
@@ -109,6 +110,17 @@ def test_it_stops_in_time_and_keeps_the_users_rows(machine, tune, tuned):
     assert {name: row.value for name, row in read_table(tuned, "").rows.items()} == {"RING_MIB": 7, "PULL_BLOCKS": 1}
 
 
+def test_another_table_keeps_its_rows_and_patterns(machine, tune, tmp_path):
+    (path := tmp_path / "t.toml").write_text('version = 1\nmatches = ["a*"]\nGRAPHS = {value=0, evidence="untested"}')
+    machine.costs = {1: 0.5}
+    tune("--output", path)
+    table = read_table(path, "")
+    assert (table.matches, {n: row.value for n, row in table.rows.items()}) == (
+        ("a*",),
+        {"GRAPHS": 0, "PULL_BLOCKS": 1},
+    )
+
+
 def test_a_setting_in_the_environment_is_left_alone(machine, tune, settings):
     settings(PULL_BLOCKS=9)
     assert tune()["trials"] == []
@@ -118,6 +130,8 @@ def test_mistakes_are_refused_before_any_timing(machine, tune, model):
     before = model.read_bytes()
     assert "m.gguf" in tune("--output", model) and model.read_bytes() == before
     assert "m.gguf" in tune("--output", model / "table.toml")
+    os.mkfifo(pipe := model.with_name("pipe"))  # like /dev/null, it reads as an empty table
+    assert "not an ordinary file" in tune("--output", pipe)
     assert "--only takes some of PULL_BLOCKS, not 'PULL'" in tune("--only", "pull")
     assert not machine.opened
 
@@ -127,6 +141,16 @@ def test_a_table_survives_any_text(tmp_path):
     table = Table("t", rows, "card™", "cuda", ("sm_9*",))
     (tmp_path / "t.toml").write_text(format_table(table, ["two\nlines \udc80"]), "utf-8")
     assert read_table(tmp_path / "t.toml", "t") == table
+
+
+def test_version_1_of_a_table_is_written_and_read(tmp_path):
+    text = (
+        'version = 1\ndescription = "A card"\nvendor = "cuda"\nmatches = ["sm_9*"]\n\n'
+        '[PULL_BLOCKS]\nvalue = 16\nevidence = "measured"\nnote = "Faster."\n\n# A remark\n'
+    )
+    table = Table("t", {"PULL_BLOCKS": Row(16, "measured", "Faster.")}, "A card", "cuda", ("sm_9*",))
+    (tmp_path / "t.toml").write_text(text)
+    assert (format_table(table, ["A remark"]), read_table(tmp_path / "t.toml", "t")) == (text, table)
 
 
 def test_every_value_tried_is_one_that_its_tunable_takes():

@@ -1,25 +1,25 @@
 """Compiles a plugin on first use: the binding, a library of untyped kernels, and one for each weight type."""
 
-import fcntl
 import hashlib
-import logging
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
+from threading import Event
 
 from strata_core.backend import codebooks, layout
 from strata_core.errors import BackendError
-from strata_core.files import cache_directory, package_folder, published
+from strata_core.files import cache_directory, package_folder
 from strata_core.progress import progress
+from strata_core.writing import locked, published
 
 COMMON = package_folder("strata_common")
 BINDING = "binding"
@@ -60,18 +60,6 @@ def find_compiler(variable: str, candidates: Iterable[str | Path], mend: str) ->
     raise BackendError(f"no compiler found: {mend}, or set {variable}")
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """The system drops this lock when its holder dies, so a killed build blocks no later one."""
-    with path.open("w") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            logging.getLogger("strata").info(f"waiting for another build in {str(path.parent)!r}")
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
 class Builder:
     def __init__(self, toolchain: Toolchain) -> None:
         self._toolchain = toolchain
@@ -104,7 +92,7 @@ class Builder:
             return
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with _locked(self.folder / "lock"):
+            with locked(self.folder / "lock"):
                 for draft in self.folder.glob(".*.so"):  # of a build that was killed
                     draft.unlink(missing_ok=True)
                 self._build([unit for unit in units if not self.path(unit).exists()])
@@ -117,9 +105,19 @@ class Builder:
         with tempfile.TemporaryDirectory(prefix="strata-") as generated:
             Path(generated, "operations.h").write_text(self._header)
             Path(generated, "codebooks.h").write_text(codebooks.header())
-            pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+            pool, has_failed = ThreadPoolExecutor(len(os.sched_getaffinity(0))), Event()
+
+            def compile_unless_failed(unit: str) -> None:
+                """A worker whose compiler Ctrl-C ended may reach its next job before that is cancelled."""
+                try:
+                    if not has_failed.is_set():
+                        self._compile(unit, generated)
+                except BaseException:
+                    has_failed.set()
+                    raise
+
             try:
-                jobs = [pool.submit(self._compile, unit, generated) for unit in units]
+                jobs = [pool.submit(compile_unless_failed, unit) for unit in units]
                 with progress(f"compiling {self._toolchain.target} (first use)", len(jobs), "library") as bar:
                     for job in as_completed(jobs):
                         job.result()
@@ -153,10 +151,8 @@ class Builder:
             )
             if result.returncode:
                 log = self.folder / f"{unit}.log"
-                log.write_text(f"{' '.join(command)}\n{result.stdout}")
+                log.write_text(f"{shlex.join(command)}\n{result.stdout}", "utf-8", "surrogateescape")
                 raise BackendError(f"compiling {unit} for {toolchain.target} failed ({_cause(result)}); see {log}")
-            with draft.open("rb") as library:  # or a power cut could leave the name with half of the bytes
-                os.fsync(library.fileno())
 
 
 def _cause(result: subprocess.CompletedProcess[str]) -> str:

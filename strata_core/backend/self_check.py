@@ -13,9 +13,9 @@ from strata_core.backend import operations as ops
 from strata_core.backend.operations import SHORT_TILE_TOKENS, TILE_TOKENS, Activate, Matrix, TileProduct
 from strata_core.backend.products import allocate_activations, products
 from strata_core.errors import BackendError
-from strata_core.files import published
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import QuantType
+from strata_core.writing import published
 
 if TYPE_CHECKING:
     from strata_core.backend.backend import Backend

@@ -9,6 +9,7 @@ from strata_core.backend import tables
 from strata_core.backend.tables import Row, Table
 from strata_core.backend.tunables import OTHER_VARIABLES, PREFIX, Flag, Tunable, Value, tunables
 from strata_core.errors import InputError
+from strata_core.files import expanded
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,9 @@ def resolve(
 
 
 def tuned_path(architecture: str, environ: Mapping[str, str] = os.environ) -> Path:
-    # os.path's expanduser leaves an unknown home as it is; pathlib's raises.
     folder = environ.get("XDG_CONFIG_HOME") or f"{environ.get('HOME') or '~'}/.config"
-    path = environ.get("STRATA_TUNED") or f"{folder}/strata/{tables.canonical(architecture)}.toml"
-    return Path(os.path.expanduser(path))  # noqa: PTH111
+    path = environ.get("STRATA_TUNED", "").strip() or f"{folder}/strata/{tables.canonical(architecture)}.toml"
+    return expanded(path)
 
 
 def _switch(table: str) -> Tunable:

@@ -15,7 +15,6 @@ from strata_core.files import decode_text
 from strata_core.models.model import Model, conversation_ids
 from strata_core.text.chat import has_chat_template
 from strata_core.text.sampling import Sampling
-from strata_core.text.tokenizer import Tokenizer
 
 _TERMINAL_LINE_BYTES = 4096  # Linux drops the rest of a longer line without a word
 
@@ -65,7 +64,7 @@ class Chat:
         self._limit, self._capacity = arguments.max_tokens, arguments.max_context
         if not has_chat_template(self._metadata):
             raise ModelFileError("the model file has no chat template, so it cannot chat: give a prompt with -p or -f")
-        self._tokenizer = Tokenizer(self._metadata)
+        self._tokenizer = pending.tokenizer
         self._messages: list[dict[str, str]] = []
         self._prompt_ids({"role": "user", "content": "?"})
 

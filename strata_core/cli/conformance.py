@@ -20,6 +20,7 @@ from strata_core.weights.gguf_file import Tensor
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.shards import Shard, map_file
 from strata_core.weights.types import TYPES, QuantType
+from strata_core.writing import naming_failures
 
 _EXPERTS, _TOP_K, _SLOTS, _WIDTH = 16, 4, 6, 256
 _CALLS = (1, 1, 3, 8, 20, 1)  # tokens: single ones, windows that outnumber the slots, a prompt, and one after it
@@ -35,7 +36,8 @@ class Result:
 
 def _mapped_experts(path: Path, blocks: NDArray[np.uint8], kind: QuantType) -> ExpertSet:
     """One layer in a real file, since whether the device can read a file's mapping is part of the check."""
-    blocks.tofile(path)
+    with naming_failures(path):
+        path.write_bytes(blocks.tobytes())
     shard, nbytes = Shard(path, np.frombuffer(map_file(path), np.uint8), path.stat()), blocks.nbytes // 3
     gate, up, down = (
         ExpertMatrices(Tensor(name, (_EXPERTS, _WIDTH, _WIDTH), kind.id, shard, index * nbytes, nbytes), _WIDTH)

@@ -81,6 +81,12 @@ def _versions() -> dict[str, str]:
     return versions
 
 
+def _variables() -> dict[str, str]:
+    """This report is for pasting in public, so it leaves out the server's key."""
+    given = {name: value for name, value in sorted(os.environ.items()) if name.startswith(PREFIX)}
+    return {name: "(hidden)" if "KEY" in name.upper() else value for name, value in given.items()}
+
+
 def _show_findings(name: str, findings: _Findings) -> None:
     show(f"\n{name}: {'usable' if findings.usable else 'not usable'}")
     rows = [(f"device {device.index}", f"{device.name} ({device.architecture})") for device in findings.devices]
@@ -92,14 +98,14 @@ def _show_findings(name: str, findings: _Findings) -> None:
 def execute(arguments: Namespace) -> None:
     if arguments.types and not arguments.test:
         raise InputError("--types goes with --test")
-    types, chosen, names = options.quant_types(arguments.types or ["all"]), arguments.backend.lower(), plugin_names()
+    types, chosen, names = options.quant_types(arguments.types or ["all"]), arguments.backend, plugin_names()
     if chosen not in ("auto", *names):
         raise InputError(f"there is no backend {arguments.backend!r}; those installed are {', '.join(names)}")
     backends = {name: _examine(name) for name in names if chosen in ("auto", name)}
     report: dict[str, Any] = {
         "versions": _versions(),
         "cache_folder": str(cache_directory()),
-        "variables": {name: value for name, value in sorted(os.environ.items()) if name.startswith(PREFIX)},
+        "variables": _variables(),
         "backends": {name: asdict(findings) for name, findings in backends.items()},
     }
     if not arguments.json:

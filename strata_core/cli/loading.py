@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import replace
+from functools import cached_property
 
 from strata_core.backend.registry import open_backend
 from strata_core.cache.plan import plan_cache
@@ -12,6 +13,7 @@ from strata_core.errors import InputError
 from strata_core.layers.history import open_history
 from strata_core.models.model import Model, read_network
 from strata_core.profiles.recording import Recording
+from strata_core.text.tokenizer import Tokenizer
 from strata_core.weights.gguf_file import ModelFile
 
 
@@ -27,13 +29,22 @@ class PendingModel:
         self.network = read_network(self.file, draft)
         self._history = open_history(self.file, self.network.experts, arguments.warm_from, arguments.expert_profile)
 
-    def load(self, max_context: int, recording: Recording | None = None) -> Model:
-        history = replace(self._history, recording=recording) if recording else self._history
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.file.metadata)
+
+    def record(self) -> Recording:
+        """Has the run's routing kept, even if no file is to hold it."""
+        recording = self._history.recording or Recording(self.network.experts, self.file.path.name)
+        self._history = replace(self._history, recording=recording)
+        return recording
+
+    def load(self, max_context: int) -> Model:
         with self.file:
             backend, budget = self._backend or open_backend(*self._device), self._request.expert_cache
             if budget.unit != "auto":  # the cache is made last, which is late to hear that it is too small
                 plan_cache(self.network.experts, budget, backend.device.max_allocation)
-            return Model(backend, self.file, self.network, self._request, max_context, history, self._draft)
+            return Model(backend, self.file, self.network, self._request, max_context, self._history, self._draft)
 
 
 def require_context(tokens: int, max_context: int, purpose: str) -> None:

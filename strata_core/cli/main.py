@@ -8,21 +8,36 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib import metadata
+from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from strata_core.cli import bench, build, convert, defaults, doctor, inspect, perplexity, profile, run, serve, tune
-from strata_core.cli.output import note
+from strata_core.cli.output import note, show
 from strata_core.errors import InputError, StrataError
 
 # Each is a module whose docstring is its help, with `add_arguments(parser)` and `execute(arguments)`.
-COMMANDS = (run, serve, perplexity, bench, inspect, convert, profile, defaults, tune, build, doctor)
+COMMANDS = (
+    "run",
+    "serve",
+    "perplexity",
+    "bench",
+    "inspect",
+    "convert",
+    "profile",
+    "defaults",
+    "tune",
+    "build",
+    "doctor",
+)
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        show(end="")  # argparse itself ignores a failure to write the help
+        super().exit(status, message)
 
 
 class _Notes(logging.Handler):
@@ -31,11 +46,15 @@ class _Notes(logging.Handler):
 
 
 def _parser() -> _Parser:
+    """The slow imports wait until here, where Ctrl-C is caught."""
+    from importlib import metadata
+
     parser = _Parser(prog="strata", description="Run GGUF mixture-of-experts models that don't fit in VRAM.")
     parser.add_argument("--version", action="version", version=f"strata-core {metadata.version('strata-core')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in COMMANDS:
-        name, text = command.__name__.rpartition(".")[2], command.__doc__ or ""
+    for name in COMMANDS:
+        command = import_module(f"strata_core.cli.{name}")
+        text = command.__doc__ or ""
         own = commands.add_parser(name, help=text.partition("\n")[0], description=text, allow_abbrev=False)
         own.set_defaults(execute=command.execute)
         command.add_arguments(own)
@@ -45,7 +64,8 @@ def _parser() -> _Parser:
 @contextmanager
 def _log_on_stderr() -> Iterator[None]:
     logger, handler = logging.getLogger("strata"), _Notes()
-    before = logger.level, logger.propagate
+    before = logger.level, logger.propagate, logging.lastResort
+    logging.lastResort = _Notes(logging.WARNING)  # other libraries' warnings may quote a file too
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False  # a library may have given the root logger a handler, and each line would show twice
@@ -54,7 +74,7 @@ def _log_on_stderr() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(before[0])
-        logger.propagate = before[1]
+        logger.propagate, logging.lastResort = before[1:]
 
 
 def _flush() -> None:

@@ -22,6 +22,10 @@ def integer(least: int, most: int = MAX_CONTEXT) -> Callable[[str], int]:
     return parse
 
 
+def word(text: str) -> str:
+    return text.strip().lower()
+
+
 def listed(text: str) -> list[str]:
     """Commas or spaces separate the items."""
     if items := text.replace(",", " ").split():
@@ -40,7 +44,9 @@ def add_json(parser: ArgumentParser) -> None:
 
 
 def add_device(parser: ArgumentParser) -> None:
-    parser.add_argument("--backend", default="auto", metavar="NAME", help="auto, cpu, cuda, rocm, sycl, or a plugin")
+    parser.add_argument(
+        "--backend", type=word, default="auto", metavar="NAME", help="auto, cpu, cuda, rocm, sycl, or a plugin"
+    )
     parser.add_argument("--device", type=integer(0, 9999), metavar="N", help="its number in `strata doctor`")
 
 
@@ -65,7 +71,11 @@ def add_memory(parser: ArgumentParser) -> None:
         "--host-cache", default="auto", metavar="SIZE", help="RAM for experts read from the disk; a size turns that on"
     )
     memory.add_argument(
-        "--kv", choices=KV_TYPES, default=KV_TYPES[0], help="how keys and values are stored; int8 is smaller, and lossy"
+        "--kv",
+        type=word,
+        choices=KV_TYPES,
+        default=KV_TYPES[0],
+        help="how keys and values are stored; int8 is smaller, and lossy",
     )
 
 
@@ -85,6 +95,7 @@ def add_loading(parser: ArgumentParser) -> None:
 def add_draft(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--draft",
+        type=word,
         choices=DRAFTS,
         default="off",
         help="guess tokens from earlier text, or by the file's MTP head; the answer is the same",
@@ -101,7 +112,7 @@ def vendor(arguments: Namespace) -> str | None:
     """The backend that goes with --arch: the one named, else the one that the tables give."""
     if arguments.device is not None:
         raise InputError("--arch stands in for a device, so it cannot go with --device")
-    name, own = arguments.backend.strip().lower(), vendor_of(arguments.arch)
+    name, own = arguments.backend, vendor_of(arguments.arch)
     if name == "auto":
         return own
     if own not in (None, name) and name in shipped_tables():  # another's plugin may serve any architecture

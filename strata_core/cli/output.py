@@ -4,11 +4,17 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
+from strata_core.errors import StrataError
 from strata_core.text.terminal import printable
 
 
 def show(text: str = "", end: str = "\n") -> None:
-    print(printable(text), end=end, flush=True)
+    try:
+        print(printable(text), end=end, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise StrataError(f"cannot write to the standard output: {error.strerror}") from None
 
 
 def show_json(report: object) -> None:

@@ -20,7 +20,6 @@ from strata_core.models.context import Context
 from strata_core.models.model import checked_ids
 from strata_core.models.scores import Score, read_scores, requested_log, scored
 from strata_core.progress import progress
-from strata_core.text.tokenizer import Tokenizer
 
 _LEAST_CHUNK = 3  # the shortest with a token after its middle
 
@@ -79,7 +78,7 @@ def _compare(paths: list[str], as_json: bool) -> None:
 
 def _measure(arguments: Namespace) -> None:
     text, pending = read_text(arguments.file), PendingModel(arguments)
-    tokenizer = Tokenizer(pending.file.metadata)
+    tokenizer = pending.tokenizer
     ids, bos = checked_ids(tokenizer.encode(text), pending.network.vocabulary), tokenizer.encode("")
     size = min(arguments.chunk, len(ids))
     if size < _LEAST_CHUNK:

@@ -18,11 +18,10 @@ from strata_core.profiles import charts
 from strata_core.profiles.curve import RULE, Curve, Point, require_slots, suggested
 from strata_core.profiles.profile import Profile
 from strata_core.profiles.ranking import saved_profile
-from strata_core.profiles.recording import KEPT_TOKENS, Recording, requested_recording
-from strata_core.profiles.storage import Target
+from strata_core.profiles.recording import KEPT_TOKENS
 from strata_core.progress import progress
 from strata_core.sizes import format_size
-from strata_core.text.tokenizer import Tokenizer
+from strata_core.writing import Target
 
 _FEW_TOKENS = 256
 
@@ -73,27 +72,25 @@ def _text(arguments: Namespace) -> str | None:
 def _route(arguments: Namespace) -> Profile:
     text = _text(arguments)
     pending = PendingModel(arguments)
-    ids, metadata, experts = arguments.ids, pending.file.metadata, pending.network.experts
+    ids, experts = arguments.ids, pending.network.experts
     if text is not None:
-        ids = text_ids(arguments, metadata, Tokenizer(metadata), text)
+        ids = text_ids(arguments, pending, text)
     if not (ids := checked_ids(ids, pending.network.vocabulary)):
         raise InputError("the text has no tokens")
     if arguments.sizes:
         count = len(experts.layers) * experts.count
         require_slots(min(_slots(arguments.sizes, count, experts.nbytes / count)), experts.top_k)
-    name = pending.file.text("general.name", pending.file.path.stem)
-    recording = requested_recording(experts, name, arguments.expert_profile) or Recording(experts, name)
+    recording = pending.record()
     if len(ids) > arguments.max_tokens:
         note(f"using the first {arguments.max_tokens:,} of the text's {len(ids):,} tokens (see --max-tokens)")
         ids = ids[: arguments.max_tokens]
 
     # A token in a window gets the bits that it gets alone, where a prompt's kernels may round differently.
-    with pending.load(len(ids), recording) as model, progress("routing", len(ids), "token") as bar:
+    with pending.load(len(ids)) as model, progress("routing", len(ids), "token") as bar:
         context = model._emptied()
         for first in range(0, len(ids), MAX_WINDOW):
             context.window(window := ids[first : first + MAX_WINDOW], predicted=0)
             bar.update(len(window))
-    recording.close()
     return recording.profile()
 
 

@@ -3,15 +3,13 @@
 import os
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from strata_core.cli import options
+from strata_core.cli.loading import PendingModel
 from strata_core.errors import InputError
 from strata_core.files import read_stream, read_text
 from strata_core.models.model import chat_ids
-from strata_core.text.tokenizer import Tokenizer
 
 _WAYS = "give one with -p TEXT, -f FILE or --ids LIST, or pipe it in"
 
@@ -51,5 +49,6 @@ def prompt_text(arguments: Namespace) -> str | None:
     return text
 
 
-def text_ids(arguments: Namespace, metadata: Mapping[str, Any], tokenizer: Tokenizer, text: str) -> list[int]:
-    return tokenizer.encode(text) if arguments.raw else chat_ids(metadata, tokenizer, text)
+def text_ids(arguments: Namespace, pending: PendingModel, text: str) -> list[int]:
+    tokenizer = pending.tokenizer
+    return tokenizer.encode(text) if arguments.raw else chat_ids(pending.file.metadata, tokenizer, text)

@@ -40,6 +40,15 @@ def _is_chat(arguments: Namespace) -> bool:
     return not names_a_prompt(arguments) and not arguments.raw and bool(sys.stdin) and sys.stdin.isatty()
 
 
+def _tokenizer_if_any(pending: PendingModel) -> Tokenizer | None:
+    try:
+        return pending.tokenizer
+    except ModelFileError as error:
+        if "tokenizer.ggml.tokens" in pending.file.metadata:
+            note(f"printing token ids, as {error}")
+        return None
+
+
 def execute(arguments: Namespace) -> None:
     shaping = arguments.temperature, arguments.top_k, arguments.top_p, arguments.min_p, arguments.repeat_penalty
     sampling, limit = Sampling(*shaping, seed=arguments.seed), arguments.max_tokens
@@ -47,18 +56,8 @@ def execute(arguments: Namespace) -> None:
         return Chat(PendingModel(arguments, arguments.draft), arguments, sampling).run()
     text = prompt_text(arguments)
     pending = PendingModel(arguments, arguments.draft)
-    metadata = pending.file.metadata
-    if text is None:
-        ids, tokenizer = arguments.ids, None
-        if "tokenizer.ggml.tokens" in metadata:
-            try:
-                tokenizer = Tokenizer(metadata)
-            except ModelFileError as error:
-                note(f"printing token ids, as {error}")
-    else:
-        tokenizer = Tokenizer(metadata)
-        ids = text_ids(arguments, metadata, tokenizer, text)
-    ids = checked_ids(ids, pending.network.vocabulary)
+    ids = checked_ids(arguments.ids if text is None else text_ids(arguments, pending, text), pending.network.vocabulary)
+    tokenizer = _tokenizer_if_any(pending)
     require_answer_room(len(ids), limit, arguments.max_context, "prompt")
 
     with pending.load(arguments.max_context) as model:

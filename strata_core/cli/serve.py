@@ -10,7 +10,6 @@ from strata_core.cli.loading import PendingModel
 from strata_core.cli.output import note
 from strata_core.errors import InputError, StrataError
 from strata_core.models.model import DEFAULT_CONTEXT
-from strata_core.text.tokenizer import Tokenizer
 
 KEY_VARIABLE = "STRATA_API_KEY"
 
@@ -57,7 +56,7 @@ def execute(arguments: Namespace) -> None:
             note(f"warning: anyone who can reach this machine can use the model: set {KEY_VARIABLE} to require a key")
         pending = PendingModel(arguments, arguments.draft)
         name = re.sub(r"(-[0-9]{5}-of-[0-9]{5})?\.gguf$", "", pending.file.path.name)
-        tokenizer = Tokenizer(pending.file.metadata)
+        tokenizer = pending.tokenizer
         with pending.load(arguments.max_context) as model:
             engine = Engine(model, tokenizer, arguments.max_queue)
             server = Server(engine, name, access, lambda: note(f"serving {name} at {base_url(listener)}"))

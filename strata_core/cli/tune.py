@@ -19,10 +19,11 @@ from strata_core.cli import options
 from strata_core.cli.output import note, show, show_json
 from strata_core.convert.gguf_hub import resolve_model
 from strata_core.errors import InputError
-from strata_core.files import published
+from strata_core.files import expanded
 from strata_core.tuning.search import GPU_KNOBS, Knob, OutOfTimeError, Search, Trial, cpu_knobs
 from strata_core.tuning.stand_in import Widths, write_stand_in
 from strata_core.weights.gguf_file import ModelFile
+from strata_core.writing import Target, naming_failures
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -46,8 +47,15 @@ def _knobs(offered: Sequence[Knob], only: Sequence[str] | None) -> list[Knob]:
     return [knob for name, knob in known.items() if name in names]
 
 
-def _rows_in(path: Path) -> dict[str, Row]:
-    return tables.read_table(path, "").rows if path.exists() else {}
+def _table_in(path: Path) -> Table:
+    return tables.read_table(path, "") if path.exists() else Table("", {})
+
+
+def _target(path: Path) -> Target:
+    """What is there already is judged whole, by `_table_in`."""
+    with naming_failures(path):
+        expanded(path).parent.mkdir(parents=True, exist_ok=True)
+    return Target(path, lambda _: True, "")
 
 
 @contextmanager
@@ -69,11 +77,9 @@ def execute(arguments: Namespace) -> None:
         with ModelFile(resolve_model(arguments.model)) as file:
             widths = Widths.of(file)
     own = tuned_path(device.architecture)
-    target = (arguments.output or own).resolve()
-    _rows_in(target)  # nothing but a table is overwritten
-    rows = _rows_in(own)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=target.parent).close()  # better to fail now than after the timing
+    target = _target(arguments.output or own)
+    earlier = _table_in(target.path)
+    rows = earlier.rows | _table_in(own).rows  # the trials are made with the tuned file's in force
     for knob in [knob for knob in knobs if settings.chosen[knob.name].source == "environment"]:
         note(f"{PREFIX}{knob.name} is set, so it is not tried")
         knobs.remove(knob)
@@ -84,8 +90,9 @@ def execute(arguments: Namespace) -> None:
         backend.prepare(widths.types)
     start = perf_counter()
     with tempfile.TemporaryDirectory(prefix="strata-") as folder, _without_plans():
-        search = Search(open_with, Path(folder, "stand-in.gguf"), widths.types, arguments.seconds)
-        write_stand_in(widths, Path(folder, "stand-in.gguf"))
+        search = Search(open_with, stand_in := Path(folder, "stand-in.gguf"), widths.types, arguments.seconds)
+        with naming_failures(stand_in):
+            write_stand_in(widths, stand_in)
         try:
             for trial in search.trials(knobs):
                 note(str(trial))
@@ -98,16 +105,15 @@ def execute(arguments: Namespace) -> None:
     for trial in kept:
         evidence = f"{trial.speeds} against {trial.against}, on {device.name} with the widths of {widths.name}."
         rows[trial.name] = Row(trial.value, "measured", evidence)
-    table = Table("", {name: rows[name] for name in tunables() if name in rows}, device.name, plugin.name)
-    with published(target) as draft:
-        draft.write_text(
-            tables.format_table(table, [f"strata tune, widths of {widths.name}", *map(str, trials)]), "utf-8"
-        )
+    table = Table(
+        "", {name: rows[name] for name in tunables() if name in rows}, device.name, plugin.name, earlier.matches
+    )
+    target.write(tables.format_table(table, [f"strata tune, widths of {widths.name}", *map(str, trials)]).encode())
 
     changes, seconds = {PREFIX + trial.name: trial.value for trial in kept}, round(perf_counter() - start, 1)
     if arguments.json:
         report = {"backend": plugin.name, "device": device.name, "architecture": device.architecture}
-        outcome = {"file": str(target), "seconds": seconds, "complete": is_complete, "changes": changes}
+        outcome = {"file": str(target.path), "seconds": seconds, "complete": is_complete, "changes": changes}
         return show_json(report | outcome | {"trials": list(map(asdict, trials))})
     show("\n".join(f"{name}={value}" for name, value in changes.items()) or "no change beat the noise")
-    show(f"{len(trials)} trials in {seconds:.0f} s; wrote {target}")
+    show(f"{len(trials)} trials in {seconds:.0f} s; wrote {target.path}")

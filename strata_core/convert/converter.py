@@ -1,10 +1,9 @@
 """Streams a checkpoint into a GGUF file, a few rows at a time."""
 
-import fcntl
+import logging
 import math
 import os
 import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -14,13 +13,15 @@ import numpy as np
 from strata_core.convert.architectures import Architecture, OutputTensor, architecture_of
 from strata_core.convert.checkpoint import as_float32, read_tensors
 from strata_core.convert.config import Config
+from strata_core.convert.description import add_description
 from strata_core.convert.hub import MODEL_ID, download
 from strata_core.convert.vocabulary import add_vocabulary
 from strata_core.errors import InputError, StrataError
-from strata_core.files import cache_directory, published
+from strata_core.files import cache_directory
 from strata_core.progress import progress
 from strata_core.weights.gguf_header import file_error
 from strata_core.weights.types import TYPES, QuantType
+from strata_core.writing import Target, locked, naming_failures
 
 if TYPE_CHECKING:
     import gguf
@@ -37,44 +38,26 @@ def convert(source: str | Path, output: Path, type: str = "Q8_0") -> Path:
     """`source` is a checkpoint's folder or a Hugging Face id. Norms and routers stay F32 whatever `type` is."""
     if type.upper() not in OUTPUT_TYPES:
         raise InputError(f"cannot convert to {type!r}; choose from {', '.join(OUTPUT_TYPES)}")
-    output = Path(output)
-    try:
-        _check_output(output)
-        folder = _folder_of(source)
-        architecture = architecture_of(Config(folder))
-        plan = architecture.plan(read_tensors(folder))
-        with published(output) as draft:
-            _write(draft, Path(source).absolute().name, architecture, plan, TYPES[type.upper()])
-    except OSError as error:
-        raise StrataError(f"cannot write {str(output)!r}: {error.strerror or error}") from None
+    target = Target(output, lambda start: start.startswith(b"GGUF"), "it is not a GGUF file, so it is not replaced")
+    folder = _folder_of(source)
+    architecture = architecture_of(Config(folder))
+    plan = architecture.plan(read_tensors(folder))
+    with target.draft() as draft:
+        _write(draft, Path(source).absolute().name, architecture, plan, TYPES[type.upper()])
     return output
 
 
 def default_model() -> Path:
     """A small model to try things on, converted on first use."""
     path = cache_directory() / "models" / f"{Path(DEFAULT_MODEL).name}-Q8_0-v{CONVERTER_VERSION}.gguf"
-    try:
+    with naming_failures(path):
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            with path.with_suffix(".lock").open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            with locked(path.with_suffix(".lock")):
                 if not path.exists():  # another process may have made it meanwhile
-                    print(f"Fetching {DEFAULT_MODEL} (2.7 GB) to make {str(path)!r}, once.", file=sys.stderr)
+                    logging.getLogger("strata").info(f"fetching {DEFAULT_MODEL} (2.7 GB) to make {str(path)!r}, once")
                     convert(DEFAULT_MODEL, path)
-    except OSError as error:
-        raise StrataError(f"cannot write {str(path)!r}: {error.strerror}") from None
     return path
-
-
-def _check_output(output: Path) -> None:
-    if not output.parent.is_dir():
-        raise InputError(f"cannot write {str(output)!r}: its folder does not exist")
-    if output.is_file():
-        with output.open("rb") as file:
-            if file.read(4) in (b"GGUF", b""):
-                return
-    if output.exists():
-        raise InputError(f"{str(output)!r} exists and is not a GGUF file, so it is not replaced")
 
 
 def _folder_of(source: str | Path) -> Path:
@@ -110,7 +93,9 @@ def _write(draft: Path, name: str, architecture: Architecture, plan: list[Output
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-    except (AttributeError, LookupError, TypeError, ValueError) as error:  # JSON of a shape that nobody expects
+    except (OSError, StrataError):
+        raise
+    except Exception as error:  # JSON or YAML of a shape that nobody expects
         raise file_error(folder, f"has a damaged tokenizer or model card: {error!r:.300}") from None
     finally:
         writer.close()
@@ -121,20 +106,14 @@ def _write(draft: Path, name: str, architecture: Architecture, plan: list[Output
             for chunk in _encode(tensor, _type_for(tensor, wanted), folder):
                 bar.update(file.write(chunk))
         _pad(file)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _add_metadata(writer: "gguf.GGUFWriter", name: str, architecture: Architecture, type: QuantType) -> None:
     import gguf
 
     folder = architecture.config.path.parent
-    counts = writer.get_total_parameter_count()
-    description = gguf.Metadata.load(None, folder, name, counts[0])  # licence and lineage, from the model card
-    description.size_label = gguf.size_label(*counts[:3], architecture.experts)
-    description.finetune = None  # guessed from the folder's name, which for a download is a hash
     writer.add_type("model")
-    description.set_gguf_meta_model(writer)
+    add_description(writer, folder, name, architecture.experts)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if type.name == "F32" else f"MOSTLY_{type.name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_uint32("strata.converter.version", CONVERTER_VERSION)

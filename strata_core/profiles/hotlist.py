@@ -12,8 +12,8 @@ MAX_BYTES, _MAX_LINES = 16 << 20, 1 << 19
 _TITLE = "# ds4 expert hotlist"
 _LINE = re.compile(r"\S.*")
 _ROW = re.compile(r"([0-9]{1,20})\s+([0-9]{1,20})\s+([0-9]{1,20})(?!\S)")
-_VERSION = re.compile(r"#\s*ds4\s+expert\s+hotlist\s+v(\S+)")
-_SHAPE = re.compile(r"#\s*(layers|experts)\s+([0-9]{1,20})\s*")
+_VERSION = re.compile(r"#\s*ds4\s+expert\s+hotlist\s+v(\S+)", re.IGNORECASE)
+_SHAPE = re.compile(r"#\s*(layers|experts)\s+([0-9]{1,20})\s*", re.IGNORECASE | re.ASCII)
 
 
 def encode_hotlist(profile: Profile) -> bytes:
@@ -71,7 +71,7 @@ def hotlist_pairs(data: bytes, name: str, experts: ExpertSet) -> Iterator[tuple[
             is_hotlist = True
             if version[1] != "1":
                 raise refusal(line, "gives a version of the hotlist that is not known: only v1 is")
-        elif (shape := _SHAPE.fullmatch(line[0])) and int(shape[2]) not in shapes[shape[1]]:
+        elif (shape := _SHAPE.fullmatch(line[0])) and int(shape[2]) not in shapes[shape[1].lower()]:
             other_shape = other_shape or line
     if other_shape:  # a smaller model's rows all fit, so only its header gives it away
         raise refusal(other_shape, foreign)

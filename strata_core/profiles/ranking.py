@@ -3,32 +3,56 @@
 import os
 import struct
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from strata_core.errors import InputError
+from strata_core.files import checked_name, expanded
 from strata_core.profiles import hotlist, profile
-from strata_core.profiles.storage import first_bytes, read_limited
+from strata_core.sizes import format_size
 from strata_core.weights.experts import ExpertSet
 
 # Strata's profile: this header, `ranked` pairs of u16 layer and expert, then int32 [layers, experts] of their ranks.
 _STRATA_MAGIC = b"STRP"
 _STRATA_HEADER = struct.Struct("<4s5I")  # magic, version, layers, experts, slots, ranked
+_BLOCK = 1 << 16
 
 
-def _limit(start: bytes) -> int:
-    return profile.MAX_BYTES if start.startswith(profile.MAGIC) else hotlist.MAX_BYTES
+def _first_bytes(path: str) -> bytes:
+    """Nothing, unless it is an ordinary file that can be read."""
+    with suppress(OSError, ValueError):
+        if expanded(path).is_file():
+            with expanded(path).open("rb") as file:
+                return file.read(_BLOCK)
+    return b""
+
+
+def _contents(name: str) -> bytes:
+    try:
+        # A named pipe with no writer is then empty, and not a wait without end.
+        with open(expanded(name), "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
+            os.set_blocking(file.fileno(), True)
+            data, size = bytearray(file.read(_BLOCK)), os.fstat(file.fileno()).st_size
+            limit = profile.MAX_BYTES if data.startswith(profile.MAGIC) else hotlist.MAX_BYTES
+            while max(size, len(data)) <= limit and (block := file.read(_BLOCK)):
+                data += block
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {name!r}: {getattr(error, 'strerror', None) or error}") from None
+    if max(size, len(data)) > limit:
+        raise InputError(f"{name!r} is not a profile or a hotlist: it is larger than {format_size(limit)}")
+    return bytes(data)
 
 
 def saved_profile(path: str) -> profile.Profile | None:
     """None for what is none of the three, and so may be a model. The other two are refused."""
-    start = first_bytes(path)
+    start = _first_bytes(path)
     if start.startswith(_STRATA_MAGIC) or hotlist.has_hotlist_title(start):
         raise InputError(f"{path!r} only ranks experts, so has no tokens to replay; it is for --warm-from")
-    return profile.decode_profile(read_limited(path, _limit), repr(path)) if start.startswith(profile.MAGIC) else None
+    return profile.decode_profile(_contents(path), repr(path)) if start.startswith(profile.MAGIC) else None
 
 
 def read_ranking(path: str | os.PathLike[str], experts: ExpertSet) -> list[tuple[int, int]]:
     """(layer, expert), hottest first, with no repeats. Experts that were never chosen are left out."""
-    data, name = read_limited(path, _limit), repr(os.fspath(path))
+    data, name = _contents(checked_name(path)), repr(os.fspath(path))
     pairs: Iterable[tuple[int, int]]
     if data.startswith(profile.MAGIC):
         pairs = _profile_pairs(profile.decode_profile(data, name), name, experts)

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from strata_core.errors import InputError, StrataError
 from strata_core.profiles.hotlist import encode_hotlist, has_hotlist_title
 from strata_core.profiles.profile import MAGIC, MAX_IDS, Profile, encode_profile, fits_format
-from strata_core.profiles.storage import Target
 from strata_core.weights.experts import ExpertSet
+from strata_core.writing import Target
 
 KEPT_TOKENS = 8192
 HOTLIST_VARIABLES = ("STRATA_EXPERT_HOTLIST", "DS4_EXPERT_HOTLIST")  # the first that is set wins
@@ -106,10 +106,10 @@ def _write(routing: _Routing, outputs: _Outputs) -> None:
     for target, encode in outputs:
         try:
             target.write(encode(profile))
-        except InputError as error:
-            failures.append(str(error))
+        except StrataError as error:
+            failures.append(error)
     if failures:
-        raise InputError("; ".join(failures))
+        raise type(failures[0])("; ".join(map(str, failures)))
 
 
 def _write_unasked(routing: _Routing, outputs: _Outputs) -> None:
@@ -154,7 +154,7 @@ class Recording:
         return self._routing.profile()
 
     def close(self) -> None:
-        """Write the files, the first time that it is called. It raises InputError if one cannot be written."""
+        """Write the files, the first time that it is called. It raises if one cannot be written."""
         if self._unclosed.detach():
             _write(self._routing, self._outputs)
 

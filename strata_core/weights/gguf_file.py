@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.errors import InputError, ModelFileError, quoted
+from strata_core.files import expanded
 from strata_core.weights.gguf_header import file_error
 from strata_core.weights.reference import dequantise
 from strata_core.weights.shards import Shard, open_shards
@@ -87,7 +87,7 @@ class ModelFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise InputError(f"a model is named by its path, not by {quoted(path)}")
-        shards = open_shards(Path(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises on an unknown user
+        shards = open_shards(expanded(path))
         self.shards = [shard for shard, _ in shards]
         self.path = self.shards[0].path
         self.metadata: dict[str, Any] = shards[0][1].metadata
