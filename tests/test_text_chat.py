@@ -62,6 +62,11 @@ def test_refusal_is_the_callers_error_and_stays_text():
     assert str(caught.value).isprintable()
 
 
+def test_an_empty_prompt_is_put_down_to_the_template():
+    with pytest.raises(InputError, match="template makes an empty prompt"):
+        render("{{ nothing }}")
+
+
 @pytest.mark.parametrize("messages", [[], "hi", ["hi"], [{"role": "user"}], [HELLO[0] | {"name": b""}]])
 def test_bad_messages(messages):
     with pytest.raises(InputError, match="message"):

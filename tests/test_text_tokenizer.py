@@ -138,6 +138,7 @@ def test_channels_are_shown_and_a_conversation_keeps_only_the_answer():
         ({"tokens": np.arange(3)}, "tokens"),
         ({"tokens": ["\udc80"]}, "tokens"),
         ({"token_type": np.ones(3, np.int32)}, "token_type"),
+        ({"tokens": ["a" * (1 << 22), "b"], "token_type": np.array([3, 4])}, "added tokens pass the limit"),
         ({"merges": None}, "merges"),
         ({"merges": ["12"]}, "merges"),
         ({"merges": ["1234 1234"]}, "merges"),
@@ -161,4 +162,6 @@ def test_bad_text_and_ids():
             tokenizer.encode(text)
     for token in (-1, 262, 1.0):
         with pytest.raises(InputError, match="0 to 261"):
-            tokenizer.stream().push(token)
+            tokenizer.decode([token])
+    with pytest.raises(ModelFileError, match="chose token 262, but its file's vocabulary has 262"):
+        tokenizer.stream().push(262)

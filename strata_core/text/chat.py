@@ -41,6 +41,8 @@ def render_chat(metadata: Mapping[str, object], messages: list[dict[str, str]], 
         raise InputError(f"the chat template refuses these messages: {reply['refusal']!r}")
     if "failure" in reply:
         raise ModelFileError(f"the model file's chat template failed: {reply['failure']!r}")
+    if not reply["prompt"]:
+        raise InputError("the chat template makes an empty prompt of these messages")
     return reply["prompt"]
 
 

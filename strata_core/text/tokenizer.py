@@ -11,6 +11,7 @@ from strata_core.text.splitting import SPLITTINGS, Splitting
 
 # Values of tokenizer.ggml.token_type. Control and user-defined tokens are stored as plain text, the rest as bytes.
 NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
+MAX_ADDED_CHARACTERS = 1 << 22  # of those two kinds together; the search for them takes 100 bytes for each
 
 # Many files name only one of the tokens that their model ends a turn with.
 END_OF_TURN = frozenset(
@@ -61,6 +62,8 @@ class Tokenizer:
             raise ModelFileError("the model file's vocabulary is empty; pass token ids instead of text")
         self._types = _token_types(metadata, len(self._tokens))
         added = {int(i): self._tokens[i] for i in np.flatnonzero(np.isin(self._types, (CONTROL, USER_DEFINED)))}
+        if sum(map(len, added.values())) > MAX_ADDED_CHARACTERS:
+            raise ModelFileError(f"the model file's added tokens pass the limit of {MAX_ADDED_CHARACTERS:,} characters")
         self._encoder = _encoder(self._tokens, _strings(metadata, "tokenizer.ggml.merges"), added.values(), splitting)
 
         bos, eos, eot, eom = (_token_id(metadata, role, len(self._tokens)) for role in ("bos", "eos", "eot", "eom"))
@@ -118,6 +121,8 @@ class Tokenizer:
         return bytes(_BYTE_OF[letter] for letter in text)
 
     def _shown_bytes(self, token: int) -> bytes:
+        if _is_integer(token) and token >= len(self._tokens):
+            raise ModelFileError(f"the model chose token {token}, but its file's vocabulary has {len(self._tokens):,}")
         data = self._bytes(token)
         return b"" if self._types[token] == CONTROL and self._tokens[token] not in self._shown else data
 
