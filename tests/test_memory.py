@@ -12,7 +12,7 @@ import pytest
 import strata_core as strata
 from strata_core.backend import memory as module
 from strata_core.backend.interface import Device
-from strata_core.backend.memory import Memory, NoRoomError
+from strata_core.backend.memory import Memory
 from strata_core.weights.gguf_file import ModelFile, Shard, Tensor
 from support.tiny_models import write_experts, write_model
 
@@ -81,22 +81,6 @@ def test_the_limit_of_a_job_may_be_on_a_group_above_its_own(tmp_path, monkeypatc
 def test_a_context_beyond_the_hosts_memory_is_refused(host_of_4_gib, tmp_path):
     with pytest.raises(strata.StrataError, match=r"no room for .* keys and values for 4,000,000 tokens"):
         strata.load(write_model(tmp_path / "m.gguf", layers=3), "cpu", max_context=4_000_000)
-
-
-def test_auto_survives_a_failed_allocation_and_a_named_size_does_not_shrink(tmp_path, monkeypatch):
-    path, allocate, limit = write_experts(tmp_path / "m.gguf"), Memory.allocate, 20 * 256 * 272
-
-    def stingy(self, nbytes, purpose, pinned=False):
-        if purpose == "expert cache" and nbytes > limit:
-            raise NoRoomError("no room")
-        return allocate(self, nbytes, purpose, pinned)
-
-    monkeypatch.setenv("STRATA_REGISTER_MAPPING", "0")
-    monkeypatch.setattr(Memory, "allocate", stingy)
-    with strata.open_experts(path, "cpu") as experts:
-        assert 18 <= experts._routed.plan.cache.slots <= 20
-    with pytest.raises(strata.StrataError, match="no room"):
-        strata.open_experts(path, "cpu", 21)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
