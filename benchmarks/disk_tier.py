@@ -1,13 +1,14 @@
 """Decoding from the disk with a cold page cache, with and without reading ahead: speed, the disk's rate, and memory.
 
 A model made from a routing trace can be foreseen from its embedding, so only a real one can judge reading ahead.
+To set llama.cpp beside it, run this under a limit on RAM, as by `systemd-run --user --scope -p MemoryMax=5G`.
 """
 
 import argparse
 import ctypes
 import mmap
 import os
-import statistics
+import tempfile
 import time
 from collections import defaultdict
 from contextlib import closing
@@ -16,17 +17,23 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+from figures import print_heading, print_row, resident_bytes, spread
+from llama_build import LlamaBuild, add_llama_arguments
+from llama_workloads import llama_server
 
 import strata_core as strata
+from strata_core.backend.memory import available_host_bytes
+from strata_core.cache.budget import parse_budget
 from strata_core.cache.host_cache import HostCache
 from strata_core.convert import default_model
 from strata_core.models.model import chat_ids
-from strata_core.sizes import MIB
+from strata_core.sizes import MIB, format_size
 from strata_core.text.sampling import Sampling
 from strata_core.weights.disk import Disk
 from strata_core.weights.gguf_file import ModelFile, Shard
 
 QUESTION = "Explain in detail why the sky is blue."
+OPENING = 64  # ids, for a model with no tokenizer
 
 
 def cached_bytes(shard: Shard) -> int:
@@ -35,10 +42,11 @@ def cached_bytes(shard: Shard) -> int:
     return int(np.sum(pages & 1)) * mmap.PAGESIZE
 
 
-def resident_bytes() -> int:
-    """Of this process, without the pages of files. Pinned memory may count as shared."""
-    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return 1024 * sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem"))
+def evict(file: ModelFile) -> None:
+    for shard in file.shards:
+        with shard.path.open("rb") as opened:
+            os.fsync(opened.fileno())  # pages that have still to be written would stay
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def direct_rate(shard: Shard) -> float:
@@ -53,9 +61,7 @@ def direct_rate(shard: Shard) -> float:
 
 
 def measure(file: ModelFile, arguments: argparse.Namespace) -> dict[str, float]:
-    for shard in file.shards:
-        with shard.path.open("rb") as opened:
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    evict(file)
     rate, before, waits, fetch = direct_rate(file.shards[-1]), resident_bytes(), [], HostCache.fetch
 
     def timed_fetch(*given: Any) -> Any:
@@ -66,7 +72,7 @@ def measure(file: ModelFile, arguments: argparse.Namespace) -> dict[str, float]:
     sizes = {"expert_cache": arguments.expert_cache, "host_cache": arguments.host_cache}
     with strata.load(file.path, arguments.backend, max_context=1024, ssd_streaming=True, **sizes) as model:
         has_text = "tokenizer.ggml.tokens" in file.metadata
-        prompt = chat_ids(file.metadata, model._tokenizer, QUESTION) if has_text else list(range(64))
+        prompt = chat_ids(file.metadata, model._tokenizer, QUESTION) if has_text else list(range(OPENING))
         tokens = model._continuation(prompt, arguments.tokens + 1, Sampling(), frozenset())
         next(tokens)
         with mock.patch.object(HostCache, "fetch", timed_fetch):
@@ -82,11 +88,18 @@ def measure(file: ModelFile, arguments: argparse.Namespace) -> dict[str, float]:
             "MiB read for each second of waiting": read / sum(waits) / MIB,
             "The disk's direct rate, MiB/s": rate / MIB,
             "Host memory planned, MiB": planned / MIB,
-            "Growth of resident memory and page cache, MiB": (
-                resident_bytes() - before + sum(map(cached_bytes, file.shards))
-            )
-            / MIB,
+            "Growth of resident memory, MiB": (resident_bytes() - before) / MIB,
+            "The file in the page cache, MiB": sum(map(cached_bytes, file.shards)) / MIB,
         }
+
+
+def llama_rate(file: ModelFile, arguments: argparse.Namespace) -> float:
+    """Through its mapping, and so with all the page cache that this process may have."""
+    evict(file)
+    with tempfile.TemporaryDirectory() as scratch:
+        driver = LlamaBuild.from_arguments(arguments).compile("llama_workloads.cpp", Path(scratch))
+        with llama_server(driver, file.path, "mapped", OPENING, arguments.tokens) as run:
+            return run(int(parse_budget(arguments.expert_cache).amount) // MIB, "decode")["decode"]
 
 
 def main() -> None:
@@ -97,17 +110,22 @@ def main() -> None:
     parser.add_argument("--host-cache", default="4GiB")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=48)
+    add_llama_arguments(parser, required=False)
     arguments = parser.parse_args()
+    if arguments.llama_source and parse_budget(arguments.expert_cache).unit != "bytes":
+        parser.error("llama.cpp needs the cache's size in bytes")
     figures: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
     with ModelFile(arguments.model or default_model()) as file:
         for reads_ahead in (0, 1) * arguments.rounds:
             os.environ["STRATA_IO_PREFETCH"] = str(reads_ahead)
             for name, value in measure(file, arguments).items():
                 figures[name][reads_ahead].append(value)
-    print("| | `STRATA_IO_PREFETCH=0` | `=1` |\n|---|--:|--:|")
-    for name, arms in figures.items():
-        cells = (f"{statistics.median(arm):,.1f} ({min(arm):,.1f} to {max(arm):,.1f})" for arm in arms)
-        print(f"| {name} | {' | '.join(cells)} |")
+        print_heading("", "`STRATA_IO_PREFETCH=0`", "`=1`")
+        for name, arms in figures.items():
+            print_row([name, *map(spread, arms)])
+        if arguments.llama_source:
+            room, rates = available_host_bytes(), [llama_rate(file, arguments) for _ in range(arguments.rounds)]
+            print(f"\nllama.cpp, with {format_size(room)} of RAM to use: {spread(rates)} tokens a second")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 // Runs the workloads of strata_core/cli/workloads.py on llama.cpp 1.0, at the flags that suit it best: pinned
 // loading, flash attention, whole prompts in one batch, and no share for the CPU.
 //
-// usage: llama_workloads MODEL resident|cached
+// usage: llama_workloads MODEL resident|cached|mapped [OPENING DECODE_STEPS]
+// `mapped` is `cached` from the file's mapping, for a model that does not fit in RAM.
 // The model loads once. Each line of input, "CACHE_MIB WORKLOAD,...", is run from an empty cache and answered in JSON.
 #include <algorithm>
 #include <chrono>
@@ -15,7 +16,7 @@
 
 namespace {
 
-constexpr int kOpening = 512, kDecodeSteps = 1024, kWindowTokens = 512, kContext = 4096;
+constexpr int kWindowTokens = 512, kContext = 4096;
 
 template <class Work>
 double seconds(const Work& work) {
@@ -48,30 +49,33 @@ double first_token_seconds(llama_context* context, int first, int count, int str
   return times[2];
 }
 
-void run(llama_context* context, const std::string& workloads) {
-  int token = feed(context, 0, kOpening);
+void run(llama_context* context, const std::string& workloads, int opening, int decode_steps) {
+  int token = feed(context, 0, opening);
   const auto report = [&](const char* name, const auto& measure) {
     if (workloads.find(name) != workloads.npos) std::cout << '"' << name << "\": " << measure() << ", ";
   };
   const auto decode = [&] {
-    for (int step = 0; step < kDecodeSteps; ++step) token = feed(context, token, 1);
+    for (int step = 0; step < decode_steps; ++step) token = feed(context, token, 1);
   };
   const auto windows = [&] {
-    for (int i = 0; i < kWindowTokens; i += 4) feed(context, kOpening + kDecodeSteps + i, 4);
+    for (int i = 0; i < kWindowTokens; i += 4) feed(context, opening + decode_steps + i, 4);
   };
   std::cout << '{';
-  report("decode", [&] { return kDecodeSteps / seconds(decode); });
+  report("decode", [&] { return decode_steps / seconds(decode); });
   report("window4", [&] { return kWindowTokens / seconds(windows); });
   report("prompt158", [&] { return 1e3 * first_token_seconds(context, 2048, 158, 400); });
   report("prompt452", [&] { return 1e3 * first_token_seconds(context, 2048, 452, 398); });
   report("prompt4096", [&] { return 4096 / first_token_seconds(context, 4096, 4096, 0); });
-  std::cout << "\"on_trace\": " << std::boolalpha << (token == kOpening + kDecodeSteps) << '}' << std::endl;
+  std::cout << "\"on_trace\": " << std::boolalpha << (token == opening + decode_steps) << '}' << std::endl;
 }
 
 }  // namespace
 
 int main(int count, char** arguments) {
-  if (count != 3) return 2;
+  if (count != 3 && count != 5) return 2;
+  const std::string mode = arguments[2];
+  const int opening = count > 3 ? std::stoi(arguments[3]) : 512,
+            decode_steps = count > 3 ? std::stoi(arguments[4]) : 1024;
   llama_backend_init();
   llama_log_set(
       [](ggml_log_level level, const char* text, void*) { std::cerr << (level == GGML_LOG_LEVEL_ERROR ? text : ""); },
@@ -80,9 +84,8 @@ int main(int count, char** arguments) {
   const llama_model_tensor_buft_override on_host[] = {{"_exps", ggml_backend_cpu_buffer_type()}, {nullptr, nullptr}};
   auto loading = llama_model_default_params();
   loading.n_gpu_layers = -1;
-  loading.load_mode = LLAMA_LOAD_MODE_MMAP;
-  if (std::string(arguments[2]) == "cached")
-    loading.load_mode = LLAMA_LOAD_MODE_NONE, loading.tensor_buft_overrides = on_host;
+  loading.load_mode = mode == "cached" ? LLAMA_LOAD_MODE_NONE : LLAMA_LOAD_MODE_MMAP;
+  if (mode != "resident") loading.tensor_buft_overrides = on_host;
   llama_model* model = llama_model_load_from_file(arguments[1], loading);
   if (!model) return 1;
 
@@ -97,7 +100,7 @@ int main(int count, char** arguments) {
     options.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
     llama_context* context = llama_init_from_model(model, options);
     if (!context) return 1;
-    run(context, workloads);
+    run(context, workloads, opening, decode_steps);
     llama_free(context);
     std::cout << "freed" << std::endl;
   }

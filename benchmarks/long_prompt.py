@@ -12,6 +12,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
+from figures import print_heading, print_row
 
 import strata_core as strata
 from strata_core.sizes import GIB
@@ -60,19 +61,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_experts(path := Path(scratch, "experts.gguf"), layers)
         print(f"{layers} layers, {torch.cuda.mem_get_info()[0] / GIB:.2f} GiB free\n")
-        print("| Slots | Chunk | Hits | Misses | Tokens a second | Sum of norms |\n|--:|--:|--:|--:|--:|--:|")
+        print_heading("Slots", "Chunk", "Hits", "Misses", "Tokens a second", "Sum of norms", labels=0)
         for slots in arguments.slots:
             try:
                 experts = strata.open_experts(path, expert_cache=slots, ssd_streaming=arguments.ssd_streaming)
             except strata.StrataError as error:
-                print(f"| {slots:,} | refused: {error} |")
+                print_row([f"{slots:,}", f"refused: {error}"])
                 continue
             with experts:
                 start = time.perf_counter()
                 norms = sum(float(experts(layer, x, ids[layer], weights).norm()) for layer in range(layers))
                 rate, stats = tokens / (time.perf_counter() - start), experts.stats
                 figures = slots, experts._routed.plan.chunk, stats.hits, stats.misses, round(rate)
-            print(f"| {' | '.join(f'{figure:,}' for figure in figures)} | {norms:.6g} |", flush=True)
+            print_row([*(f"{figure:,}" for figure in figures), f"{norms:.6g}"])
     del ballast
 
 

@@ -1,15 +1,26 @@
-"""On the trace model: what refilling a prompt's slots costs, and whether a long prompt needs more memory."""
+"""How time and memory grow at ten times the usual prompt, and what refilling a prompt's slots costs."""
 
 import argparse
+import math
 import os
+from functools import partial
 from statistics import median
 from time import perf_counter
 
+from figures import print_heading, print_row, resident_bytes
+
 import strata_core as strata
+from strata_core.layers.attention_shape import AttentionShape
 from strata_core.models.model import Model
 from strata_core.sizes import MIB
+from strata_core.weights.experts import find_experts
+from strata_core.weights.gguf_file import ModelFile
 
-LONG = 32768
+SHORT = 158
+
+
+def read(model: Model, tokens: int) -> None:
+    model._emptied().prompt([token % model._network.vocabulary for token in range(tokens)])
 
 
 def refill_milliseconds(model: Model, tokens: int) -> float:
@@ -18,7 +29,7 @@ def refill_milliseconds(model: Model, tokens: int) -> float:
         context = model._emptied()
         for token in range(96):  # only slots that decoding has used are refilled
             context.window([token])
-        model._emptied().prompt(list(range(tokens)))
+        read(model, tokens)
         cache, start = model._network.routed.cache, perf_counter()
         cache.end_loans()
         cache.main.synchronise()
@@ -26,24 +37,43 @@ def refill_milliseconds(model: Model, tokens: int) -> float:
     return median(times)
 
 
+def arithmetic(file: ModelFile, tokens: int) -> float:
+    """Multiplications for a prompt of a model whose every layer attends to every position."""
+    experts, shape = find_experts(file), AttentionShape.read(file, interleaved_rotation=False, normalises_heads=False)
+    weights = sum(
+        math.prod(tensor.shape) * (experts.top_k / experts.count if name in experts.tensor_names else 1)
+        for name, tensor in file.tensors.items()
+        if name.startswith("blk.")
+    )
+    return tokens * weights + len(experts.layers) * shape.heads * shape.head_size * tokens**2
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
+    parser.add_argument("--backend", default="auto")
     parser.add_argument("--expert-cache", default="4096MiB")
+    parser.add_argument("--tokens", type=int, default=4096, help="in the usual prompt")
     arguments = parser.parse_args()
+    load, usual = partial(strata.load, arguments.model, arguments.backend, arguments.expert_cache), arguments.tokens
+
+    print_heading("Tokens", "Arithmetic", "Seconds", "Work space, MiB", "Growth: VRAM, MiB", "Host, MiB", labels=0)
+    for tokens in (usual, 10 * usual):
+        with ModelFile(arguments.model) as file, load(tokens) as model:
+            memory, work = model._backend.memory, arithmetic(file, tokens) / arithmetic(file, usual)
+            read(model, usual)  # loads the kernels, and fills the cache
+            free, resident, start = memory._runtime.free_bytes(), resident_bytes(), perf_counter()
+            read(model, tokens)
+            seconds, on_host = perf_counter() - start, resident_bytes() - resident
+            on_device = 0 if model._backend.device.unified_memory else free - memory._runtime.free_bytes()
+            sizes = (f"{nbytes / MIB:,.0f}" for nbytes in (memory.taken()["work space"], on_device, on_host))
+            print_row([f"{tokens:,}", f"{work:.1f}", f"{seconds:.2f}", *sizes])
+    print()
+    print_heading("`STRATA_REFILL_PARTS`", f"After {SHORT} tokens, ms", f"After {usual:,}, ms")
     for by_parts in "01":
         os.environ["STRATA_REFILL_PARTS"] = by_parts
-        with strata.load(arguments.model, expert_cache=arguments.expert_cache, max_context=4096) as model:
-            times = (f"{refill_milliseconds(model, tokens):.1f} ms after {tokens:,} tokens" for tokens in (158, 4096))
-            print(f"STRATA_REFILL_PARTS={by_parts}: refills take {' and '.join(times)}")
-    for tokens in (4096, LONG):
-        with strata.load(arguments.model, expert_cache=arguments.expert_cache, max_context=tokens) as model:
-            memory, context = model._backend.memory, model._emptied()
-            free, start = memory._runtime.free_bytes(), perf_counter()
-            context.prompt(list(range(tokens)))
-            rate, grown = tokens / (perf_counter() - start), (free - memory._runtime.free_bytes()) / MIB
-            work_space = memory.taken()["work space"] / MIB
-            print(f"{tokens:,} tokens: {rate:,.0f} tok/s, in {work_space:,.0f} MiB; VRAM grew {grown:.0f} MiB")
+        with load(max(SHORT, usual)) as model:
+            print_row([by_parts, *(f"{refill_milliseconds(model, tokens):.1f}" for tokens in (SHORT, usual))])
 
 
 if __name__ == "__main__":

@@ -1,21 +1,21 @@
 """Run the standard workloads on this package and on llama.cpp, turn about, on a model made from a routing trace."""
 
 import argparse
-import json
-import os
 import subprocess
 import sys
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 
+from figures import TIMES, bench, print_heading, print_row, speed_ratio, spread
 from flash_next_model import write_flash_next_model
 from llama_build import LlamaBuild, add_llama_arguments
+from llama_workloads import Figures, llama_server
 from trace_model import write_trace_model
 
 from strata_core.cli.workloads import WORKLOADS
@@ -23,8 +23,8 @@ from strata_core.sizes import MIB
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 
-Figures = dict[str, float]
-RESIDENT = "all"
+Results = dict[tuple[int, str], dict[str, list[float]]]  # by cache and figure, and then by arm
+RESIDENT = "all"  # which is 0 among sizes in MiB
 CPU_SHARES = "auto", "0"
 
 
@@ -50,59 +50,40 @@ def with_peak_vram(run: Callable[[], Figures], baseline: int) -> Figures:
         watcher.join()
     if not figures.pop("on_trace"):
         sys.exit("a run left the trace, so its timing means nothing")
-    return figures | {"VRAM, MiB": max(samples) - baseline}
+    return figures | {"VRAM": max(samples) - baseline}
 
 
-def in_mib(cache: str, model: Path) -> str:
+def in_mib(cache: str, model: Path) -> int:
+    if cache == RESIDENT:
+        return 0
     if not cache.endswith("%"):
-        return cache
+        return int(cache)
     with ModelFile(model) as file:
-        return str(int(find_experts(file).nbytes * float(cache[:-1]) / 100 / MIB))
+        return int(find_experts(file).nbytes * float(cache[:-1]) / 100 / MIB)
 
 
-def run_strata(model: Path, cache: str, workloads: str, cpu_share: str) -> Figures:
-    size = "100%" if cache == RESIDENT else f"{cache}MiB"
-    command = ["bench", str(model), "--backend=cuda", f"--expert-cache={size}", f"--workloads={workloads}", "--json"]
-    environment = os.environ | {"STRATA_CPU_SHARE": cpu_share}
-    report = json.loads(subprocess.check_output([sys.executable, "-m", "strata_core", *command], env=environment))
+def run_strata(model: Path, cache: int, workloads: str, cpu_share: str) -> Figures:
+    flags = "--backend=cuda", f"--expert-cache={f'{cache}MiB' if cache else '100%'}", f"--workloads={workloads}"
+    report = bench(model, *flags, cpu_share=cpu_share)
     figures = {name: result["value"] for name, result in report["workloads"].items()}
-    return figures | {"on_trace": report["on_trace"], "decode hits, %": 100 * report["workloads"]["decode"]["hit_rate"]}
+    return figures | {"on_trace": report["on_trace"], "hits": report["workloads"]["decode"]["hit_rate"]}
 
 
-@contextmanager
-def llama_server(driver: Path, model: Path, mode: str) -> Iterator[Callable[[str, str], Figures]]:
-    """One process serves every run, because its pinned load is slow."""
-    with subprocess.Popen([driver, model, mode], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-
-        def run(cache: str, workloads: str) -> Figures:
-            assert process.stdin and process.stdout
-            print(0 if cache == RESIDENT else cache, workloads, file=process.stdin, flush=True)
-            answer, freed = process.stdout.readline(), process.stdout.readline()
-            if not freed:
-                sys.exit("llama.cpp failed")
-            figures: Figures = json.loads(answer)
-            return figures
-
-        yield run
-
-
-def spread(values: list[float]) -> str:
-    return f"{median(values):,.1f} ({min(values):,.1f} to {max(values):,.1f})" if values else ""
-
-
-def ratio(figure: str, ours: list[float], theirs: list[float]) -> str:
-    if figure not in WORKLOADS or not ours:
-        return ""
-    faster = median(ours) / median(theirs)
-    return f"{1 / faster if figure in ('prompt158', 'prompt452') else faster:.2f}"  # those two are times
-
-
-def print_table(results: dict[tuple[str, str], dict[str, list[float]]]) -> None:
-    print("| Cache, MiB | Figure | llama.cpp | Strata Core | Speed ratio | Without the CPU | Speed ratio |")
-    print("|---|---|--:|--:|--:|--:|--:|")
-    for (cache, figure), arms in results.items():
-        ours = (f"{spread(arms[share])} | {ratio(figure, arms[share], arms['llama'])}" for share in CPU_SHARES)
-        print(f"| {cache} | {figure} | {spread(arms['llama'])} | {' | '.join(ours)} |")
+def print_tables(results: Results) -> None:
+    """As docs/benchmarks.md has them."""
+    caches = {cache: f"{cache:,}" if cache else RESIDENT for cache, _ in results}
+    print_heading("Workload", "Cache, MiB", "llama.cpp", "Strata Core", "Ratio", "With `STRATA_CPU_SHARE=0`", "Ratio")
+    for workload, (cache, name) in product(WORKLOADS, caches.items()):
+        if arms := results.get((cache, workload)):
+            cells = [f"{workload}, {'ms' if workload in TIMES else 'tok/s'}", name, spread(arms["llama"])]
+            for ours in map(arms.get, CPU_SHARES):
+                cells += [spread(ours), f"{speed_ratio(workload, ours, arms['llama']):.2f}"] if ours else ["", ""]
+            print_row(cells)
+    print()
+    print_heading("Cache, MiB", "Our hits in decode", "Without the CPU", "Our peak VRAM, MiB", "llama.cpp's", labels=0)
+    for cache, name in caches.items():
+        hits = (f"{median(results[cache, 'hits'][share]):.1%}" if cache else "" for share in CPU_SHARES)
+        print_row([name, *hits, *(f"{max(results[cache, 'VRAM'][arm]):,}" for arm in (CPU_SHARES[0], "llama"))])
 
 
 def main() -> None:
@@ -117,7 +98,7 @@ def main() -> None:
     arguments = parser.parse_args()
     workloads = f"decode,{arguments.workloads}".rstrip(",")
 
-    results: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    results: Results = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as scratch:
         driver = LlamaBuild.from_arguments(arguments).compile("llama_workloads.cpp", Path(scratch))
         model = arguments.model or Path(scratch, "trace.gguf")
@@ -133,13 +114,13 @@ def main() -> None:
             with llama_server(driver, model, mode) as run_llama:
                 for cache in caches * arguments.rounds:
                     arms = {"llama": with_peak_vram(partial(run_llama, cache, workloads), idle)}
-                    for share in CPU_SHARES[: 1 if cache == RESIDENT else None]:
+                    for share in CPU_SHARES[: None if cache else 1]:
                         arms[share] = with_peak_vram(partial(run_strata, model, cache, workloads, share), vram_mib())
                     print(f"{cache}: {arms}", file=sys.stderr)
                     for arm, figures in arms.items():
                         for figure, value in figures.items():
                             results[cache, figure][arm].append(value)
-    print_table(results)
+    print_tables(results)
 
 
 if __name__ == "__main__":
