@@ -1,5 +1,6 @@
 """The replays against plain simulations and exhaustive search, and the curve and charts made of them."""
 
+from dataclasses import replace
 from functools import cache
 from itertools import combinations
 from xml.etree import ElementTree
@@ -81,6 +82,16 @@ def test_the_curve_is_of_the_last_tokens():
     assert small.policy == pytest.approx(model.hits / 360)
     assert small.lru == pytest.approx(1 - listed_lru_misses(visits(last), 10) / 360)
     assert full.lru == full.policy == full.best == pytest.approx(1 - len(frozenset().union(*visits(last))) / 360)
+
+
+def test_a_layer_may_have_as_many_experts_as_the_kernel_holds():
+    def profile(experts):
+        ids = np.arange(experts, dtype=np.int16).reshape(1, 1, -1)
+        return replace(skewed_profile(2, 1), hits=np.ones((2, experts)), recent=np.tile(ids, (2, 3, 1)))
+
+    assert next(Curve(profile(2048), 3).points([2048])).policy == 0
+    with pytest.raises(InputError, match="2,049 experts in a layer"):
+        Curve(profile(2049), 3)
 
 
 def test_routing_that_repeats_itself_is_foreseen():

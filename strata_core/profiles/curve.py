@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from strata_core.backend.operations import MAX_EXPERTS
 from strata_core.errors import InputError
 from strata_core.profiles.policy_replay import policy_misses
 from strata_core.profiles.profile import Profile
@@ -35,6 +36,8 @@ class Curve:
     """Of a profile's last `tokens`."""
 
     def __init__(self, profile: Profile, tokens: int) -> None:
+        if profile.experts > MAX_EXPERTS:  # the format holds more than the kernel that replays it
+            raise InputError(f"the profile has {profile.experts:,} experts in a layer; the limit is {MAX_EXPERTS:,}")
         ids = profile.recent[:, -tokens:]
         ids = ids[(ids >= 0).any(axis=(1, 2))]  # `open_experts` may have been asked for only some layers
         if not ids.size:
