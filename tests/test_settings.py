@@ -5,7 +5,7 @@ import pytest
 
 from strata_core.backend import tables
 from strata_core.backend.operations import OPERATIONS
-from strata_core.backend.settings import resolve
+from strata_core.backend.settings import Setting, resolve
 from strata_core.backend.tunables import DECLARED, kernel_tunable, reference
 from strata_core.errors import InputError
 
@@ -122,6 +122,11 @@ def test_tuned_file_as_editors_save_it(settings, encoding):
     assert settings(tuned=TUNED.replace("\n", "\r\n").encode(encoding)).integer("RING_MIB") == 4
 
 
+def test_tuned_file_in_any_case(settings):
+    for change in str.upper, str.lower, str.title:
+        assert settings(tuned=change(TUNED)).chosen["RING_MIB"] == Setting(4, "tuned file", "measured")
+
+
 @pytest.mark.parametrize(
     ("tuned", "cause"),
     [
@@ -129,7 +134,8 @@ def test_tuned_file_as_editors_save_it(settings, encoding):
         (TUNED.replace("version = 1", ""), "version = 1"),
         (TUNED.replace("4", "0"), "RING_MIB.*1 to 4096"),
         (TUNED.replace("measured", "hoped"), "RING_MIB.*evidence"),
-        (TUNED.replace("note", "GRAPHS"), "RING_MIB.*GRAPHS"),
+        (TUNED.replace("note", "GRAPHS"), "RING_MIB.*graphs"),
+        (TUNED + "[ring_mib]", "ring_mib.*twice"),
         (TUNED + "[strata_ring_mib]", "RING_MIB.*twice"),
         ("version = 1\nRING_MIB = 4", "RING_MIB.*value"),
         ("version = ", "TOML"),

@@ -70,7 +70,17 @@ def read_table(path: Path, name: str) -> Table:
         raise InputError(f"{where}: {error}") from None
 
 
+def _in_lower_case(fields: dict[str, object]) -> dict[str, object]:
+    lowered: dict[str, object] = {}
+    for key, value in fields.items():
+        if key.lower() in lowered:
+            raise InputError(f"{key!r:.60} is given twice")
+        lowered[key.lower()] = value
+    return lowered
+
+
 def _parse_table(document: dict[str, object], name: str, where: str) -> Table:
+    document = _in_lower_case(document)
     version, description, vendor, matches = (document.get(key) for key in HEADER_KEYS)
     if type(version) is not int or version < 1:
         raise InputError(f"the first line must be 'version = {FORMAT_VERSION}'")
@@ -95,15 +105,16 @@ def _parse_table(document: dict[str, object], name: str, where: str) -> Table:
     return Table(name, rows, description or "", vendor, tuple(map(str, matches or ())))
 
 
-def _parse_row(tunable: Tunable, fields: object) -> Row:
+def _parse_row(tunable: Tunable, given: object) -> Row:
     row = f"row {tunable.name}"
-    if not isinstance(fields, dict) or "value" not in fields:
+    fields = _in_lower_case(given) if isinstance(given, dict) else {}
+    if "value" not in fields:
         raise InputError(f'{row} must have the form {tunable.name} = {{ value = ..., evidence = "untested" }}')
     if unknown := fields.keys() - {"value", "evidence", "note"}:
         raise InputError(f"{row} has the field {min(unknown)!r:.60}; a row holds value, evidence and note")
-    if fields.get("evidence") not in EVIDENCE:
+    if (evidence := str(fields.get("evidence")).strip().lower()) not in EVIDENCE:
         raise InputError(f"{row} needs evidence, one of {', '.join(EVIDENCE)}")
-    return Row(tunable.parse(fields["value"]), fields["evidence"], str(fields.get("note", "")))
+    return Row(tunable.parse(fields["value"]), evidence, str(fields.get("note", "")))
 
 
 def format_table(table: Table, remarks: Iterable[str] = ()) -> str:
