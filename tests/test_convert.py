@@ -242,6 +242,11 @@ def test_a_model_card_gives_the_licence_or_is_named(folder, output):
         assert "README.md" in refusal(folder, output)
 
 
+def test_the_versions_are_in_the_file(folder, output):
+    data = convert(folder, output).read_bytes()
+    assert data.startswith(b"GGUF\3\0\0\0") and b"strata.converter.version\4\0\0\0\1\0\0\0" in data
+
+
 def test_bad_arguments(folder, output):
     assert "choose from" in refusal(folder, output, "Q4_K")
     assert "neither" in refusal(folder / "absent", output)

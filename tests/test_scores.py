@@ -11,6 +11,7 @@ import pytest
 import strata_core as strata
 from strata_core.backend.backend import Backend
 from strata_core.cli.main import main
+from strata_core.models.scores import Score, read_scores
 from support.reference_model import reference_logits, softmax
 from support.tiny_models import write_model
 
@@ -43,6 +44,12 @@ def assert_rows(lines, path, ids, first, offset=0):
         target, best = ids[row + 1], expected[row].argmax()
         wanted = [offset + row, target, expected[row, target], best, expected[row, best], target == best]
         assert list(map(float, line.split("\t"))) == pytest.approx(list(map(float, wanted)), abs=0.02)
+
+
+def test_a_line_is_as_strata_writes_it(tmp_path):
+    score, line = Score(7, 30, -1.5, 12, -0.25), "7\t30\t-1.500000000\t12\t-0.250000000\t0\n"
+    (tmp_path / "log").write_text(line)
+    assert (score.line(), read_scores(str(tmp_path / "log"))) == (line, {1: score})
 
 
 def test_logits_append_each_position_with_a_next_token(path, tmp_path, monkeypatch):

@@ -169,7 +169,8 @@ def test_shipped_tables_are_whole(settings, caplog):
     assert not caplog.messages
 
 
-def test_page_is_current_and_its_example_loads(settings):
+def test_page_is_current_and_the_example_loads(settings):
     page = PAGE.read_text()
     assert page.endswith(reference() + "\n"), "paste in the output of strata_core.backend.tunables.reference()"
-    assert origin(settings(tuned=re.search("```toml\n(.*?)```", page, re.S)[1]), "PULL_BLOCKS") == (16, "tuned file")
+    formats = PAGE.with_name("formats.md").read_text()
+    assert origin(settings(tuned=re.search("```toml\n(.*?)```", formats, re.S)[1]), "PULL_BLOCKS") == (16, "tuned file")
