@@ -10,7 +10,7 @@ DRAWS = 4000
 def probabilities(logits, history, sampling):
     """The definition, with a full sort in float64."""
     scores = logits.astype(np.float64)
-    for token in set(history[-sampling.repeat_last :]):
+    for token in set(history[-64:]):
         scores[token] *= sampling.repeat_penalty ** -np.sign(scores[token])
     order = np.argsort(-scores, kind="stable")[: sampling.top_k or None]
     shares = np.exp(scores[order] / sampling.temperature)
@@ -34,7 +34,7 @@ def probabilities(logits, history, sampling):
         {"top_p": 0.97},
         {"min_p": 0.2},
         {"top_p": 0.97, "min_p": 0.3},
-        {"repeat_penalty": 1.5, "repeat_last": 3},
+        {"repeat_penalty": 1.5},
         {"temperature": 1.5, "top_k": 20, "top_p": 0.8, "min_p": 0.05, "repeat_penalty": 1.2},
     ],
     ids=str,
@@ -77,9 +77,9 @@ def test_fewer_allowed_tokens_than_top_k():
     assert {sampler.pick(logits, []) for _ in range(50)} == {7, 2999}
 
 
-@pytest.mark.parametrize(("last", "expected"), [(0, 0), (1, 0), (2, 2)])
-def test_penalty_window_lowers_negative_logits_too(last, expected):
-    assert Sampler(Sampling(repeat_penalty=2, repeat_last=last)).pick(np.float32([-1, -1.2, -1.5]), [0, 1]) == expected
+@pytest.mark.parametrize(("since", "expected"), [(64, 0), (63, 2)])
+def test_penalty_window_lowers_negative_logits_too(since, expected):
+    assert Sampler(Sampling(repeat_penalty=2)).pick(np.float32([-1, -1.2, -1.5]), [0] + [1] * since) == expected
 
 
 def test_seed_repeats():
@@ -106,7 +106,6 @@ def test_logits_that_are_not_numbers(temperature, logits):
         ("top_p", 1.1),
         ("min_p", True),
         ("repeat_penalty", 0),
-        ("repeat_last", -1),
         ("seed", -1),
     ],
 )

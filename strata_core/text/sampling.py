@@ -12,6 +12,7 @@ from strata_core.errors import InputError, StrataError, quoted
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 
+RECENT = 64  # How many of the last tokens the repeat penalty covers.
 GROUP = 1024  # Passes over a whole vocabulary work on this many logits at a time, which NumPy vectorises.
 
 
@@ -22,7 +23,6 @@ class Sampling:
     top_p: float = 1.0  # Keep the fewest tokens that hold this share of the probability.
     min_p: float = 0.0  # Keep tokens at least this likely, relative to the likeliest.
     repeat_penalty: float = 1.0  # Above 1, recent tokens become less likely.
-    repeat_last: int = 64  # How many tokens count as recent.
     seed: int | None = None
 
     def __post_init__(self) -> None:
@@ -31,7 +31,6 @@ class Sampling:
         _check_number("min_p", self.min_p, 0, 1)
         _check_number("repeat_penalty", self.repeat_penalty, 0.001, 1000)
         _check_count("top_k", self.top_k)
-        _check_count("repeat_last", self.repeat_last)
         if self.seed is not None:
             _check_count("seed", self.seed)
 
@@ -79,10 +78,10 @@ class Sampler:
         return index if tokens is None else int(tokens[index])
 
     def _penalised(self, logits: Floats, history: Sequence[int]) -> Floats:
-        penalty, last = self._sampling.repeat_penalty, int(self._sampling.repeat_last)
-        if penalty == 1 or last == 0 or len(history) == 0:
+        penalty = self._sampling.repeat_penalty
+        if penalty == 1 or len(history) == 0:
             return logits
-        recent = np.asarray(history[-last:])
+        recent = np.asarray(history[-RECENT:])
         if recent.min() < 0 or recent.max() >= len(logits):
             raise InputError(f"the history holds a token id outside 0 to {len(logits) - 1}")
         penalised, scores = logits.copy(), logits[recent]
