@@ -62,9 +62,9 @@ def main() -> None:
     for kv in arguments.kv:
         with strata.load(
             arguments.model, arguments.backend, arguments.expert_cache, max_context=arguments.tokens, kv=kv
-        ) as model:
-            ids = model.tokenize(arguments.text.read_text())[: arguments.tokens]
-            ours[f"Strata Core, {model._backend.plugin.name}, kv {kv}"] = model.logits(ids)
+        )._session as model:
+            ids = model.tokenizer.encode(arguments.text.read_text())[: arguments.tokens]
+            ours[f"Strata Core, {model.backend.plugin.name}, kv {kv}"] = model.logits(ids)
     exact = exact_logits(arguments.model, ids, arguments.reference)
     print(f"{f'{len(ids)} tokens':28}{'mean KL':>10}{'median KL':>12}{'same top token':>16}")
     for name, logits in ours.items():

@@ -13,17 +13,17 @@ from llama_build import LlamaBuild, add_llama_arguments
 from llama_cpu import VARIANTS, LlamaCpu
 
 import strata_core as strata
-from strata_core.models.model import Model
+from strata_core.models.session import Session
 from strata_cpu.probe import usable_cores
 
 OURS = "Strata Core"
 
 
-def seconds(model: Model, ids: list[int], prompt: int) -> tuple[float, float]:
-    context = model._emptied()
+def seconds(model: Session, ids: list[int], prompt: int) -> tuple[float, float]:
+    context = model.emptied()
     context.prompt(ids[:prompt])  # to warm up, as llama_cpu.cpp does
     context.window(ids[prompt : prompt + 1])
-    context, start = model._emptied(), time.perf_counter()
+    context, start = model.emptied(), time.perf_counter()
     context.prompt(ids[:prompt])
     prompted = time.perf_counter()
     for token in ids[prompt:]:
@@ -48,8 +48,8 @@ def main() -> None:
     llama = LlamaCpu(LlamaBuild.from_arguments(arguments), arguments.model, arguments.threads)
     prompt, tokens = arguments.prompt, arguments.tokens
 
-    with strata.load(arguments.model, "cpu", "auto", prompt + tokens) as model:
-        ids = np.random.default_rng(0).integers(model._network.vocabulary, size=prompt + tokens).tolist()
+    with strata.load(arguments.model, "cpu", "auto", prompt + tokens)._session as model:
+        ids = np.random.default_rng(0).integers(model.network.vocabulary, size=prompt + tokens).tolist()
         arms: dict[str, Callable[[], tuple[float, float]]] = {OURS: partial(seconds, model, ids, prompt)}
         arms |= {name: partial(llama.seconds, ids, prompt, flash) for name, flash in VARIANTS.items()}
         rounds = [{name: run() for name, run in arms.items()} for _ in range(arguments.rounds)]

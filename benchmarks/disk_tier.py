@@ -26,8 +26,8 @@ from strata_core.backend.memory import available_host_bytes
 from strata_core.cache.budget import parse_budget
 from strata_core.cache.host_cache import HostCache
 from strata_core.convert import default_model
-from strata_core.models.model import chat_ids
 from strata_core.sizes import MIB, format_size
+from strata_core.text.chat import chat_ids
 from strata_core.text.sampling import Sampling
 from strata_core.weights.disk import Disk
 from strata_core.weights.gguf_file import ModelFile, Shard
@@ -70,17 +70,17 @@ def measure(file: ModelFile, arguments: argparse.Namespace) -> dict[str, float]:
         return slots
 
     sizes = {"expert_cache": arguments.expert_cache, "host_cache": arguments.host_cache}
-    with strata.load(file.path, arguments.backend, max_context=1024, ssd_streaming=True, **sizes) as model:
+    with strata.load(file.path, arguments.backend, max_context=1024, ssd_streaming=True, **sizes)._session as model:
         has_text = "tokenizer.ggml.tokens" in file.metadata
-        prompt = chat_ids(file.metadata, model._tokenizer, QUESTION) if has_text else list(range(OPENING))
-        tokens = model._continuation(prompt, arguments.tokens + 1, Sampling(), frozenset())
+        prompt = chat_ids(file.metadata, model.tokenizer, QUESTION) if has_text else list(range(OPENING))
+        tokens = model.continuation(prompt, arguments.tokens + 1, Sampling(), frozenset())
         next(tokens)
         with mock.patch.object(HostCache, "fetch", timed_fetch):
             earlier, start = model.stats, time.perf_counter()
             count = sum(1 for _ in tokens)
             seconds, read = time.perf_counter() - start, (model.stats - earlier).bytes_by_tier["disk"]
-        memory = model._backend.memory
-        planned = memory.taken(pinned=True).total() + model._backend.device.unified_memory * memory.taken().total()
+        memory = model.backend.memory
+        planned = memory.taken(pinned=True).total() + model.backend.device.unified_memory * memory.taken().total()
         return {
             "Tokens a second": count / seconds,
             "MiB read for a token": read / count / MIB,

@@ -8,7 +8,8 @@ import time
 
 import strata_core as strata
 from strata_core.convert import default_model
-from strata_core.models.model import DRAFTS, chat_ids
+from strata_core.models.session import DRAFTS
+from strata_core.text.chat import chat_ids
 from strata_core.text.sampling import Sampling
 
 TASK = "Rename the variable `margin` to `indentation` in this code. Reply with the whole code.\n\n```python\n{}```"
@@ -27,14 +28,14 @@ def main() -> None:
     speeds: dict[str, list[float]] = {draft: [] for draft in DRAFTS}
     answers, counts = set[tuple[int, ...]](), dict[str, str]()
     for draft in DRAFTS * arguments.rounds:
-        with strata.load(path, arguments.backend, arguments.expert_cache, draft=draft) as model:
-            ids, stop_ids = chat_ids(model._metadata, model._tokenizer, prompt), model._tokenizer.stop_ids
-            tokens = model._continuation(ids, arguments.tokens, Sampling(), stop_ids)
+        with strata.load(path, arguments.backend, arguments.expert_cache, draft=draft)._session as model:
+            ids, stop_ids = chat_ids(model.metadata, model.tokenizer, prompt), model.tokenizer.stop_ids
+            tokens = model.continuation(ids, arguments.tokens, Sampling(), stop_ids)
             first, start = next(tokens), time.perf_counter()
             rest = list(tokens)
             speeds[draft].append(len(rest) / (time.perf_counter() - start))
             answers.add((first, *rest))
-            counts[draft] = f"{len(rest) - model._accepted} | {model._accepted} of {model._guessed}"
+            counts[draft] = f"{len(rest) - model.accepted} | {model.accepted} of {model.guessed}"
     print("| `--draft` | Steps | Guesses right | Tokens a second |\n|---|--:|--:|--:|")
     for draft, rates in speeds.items():
         print(f"| {draft} | {counts[draft]} | {statistics.median(rates):.1f} ({min(rates):.1f} to {max(rates):.1f}) |")

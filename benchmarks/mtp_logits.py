@@ -22,9 +22,9 @@ def main() -> None:
     arguments = parser.parse_args()
     read = arguments.tokens
 
-    with strata.load(arguments.model, arguments.backend, max_context=read + CHAINED, draft="mtp") as model:
-        ids = np.random.default_rng(0).integers(model._network.vocabulary, size=read + CHAINED).tolist()
-        context, rows = model._emptied(), []
+    with strata.load(arguments.model, arguments.backend, max_context=read + CHAINED, draft="mtp")._session as model:
+        ids = np.random.default_rng(0).integers(model.network.vocabulary, size=read + CHAINED).tolist()
+        context, rows = model.emptied(), []
         for token in ids[:read]:
             rows.append(context.draft([token]).copy())
             context.window([token])

@@ -11,7 +11,7 @@ from figures import print_heading, print_row, resident_bytes
 
 import strata_core as strata
 from strata_core.layers.attention_shape import AttentionShape
-from strata_core.models.model import Model
+from strata_core.models.session import Session
 from strata_core.sizes import MIB
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
@@ -19,18 +19,18 @@ from strata_core.weights.gguf_file import ModelFile
 SHORT = 158
 
 
-def read(model: Model, tokens: int) -> None:
-    model._emptied().prompt([token % model._network.vocabulary for token in range(tokens)])
+def read(model: Session, tokens: int) -> None:
+    model.emptied().prompt([token % model.network.vocabulary for token in range(tokens)])
 
 
-def refill_milliseconds(model: Model, tokens: int) -> float:
+def refill_milliseconds(model: Session, tokens: int) -> float:
     times = []
     for _ in range(3):
-        context = model._emptied()
+        context = model.emptied()
         for token in range(96):  # only slots that decoding has used are refilled
             context.window([token])
         read(model, tokens)
-        cache, start = model._network.routed.cache, perf_counter()
+        cache, start = model.network.routed.cache, perf_counter()
         cache.end_loans()
         cache.main.synchronise()
         times.append(1e3 * (perf_counter() - start))
@@ -59,20 +59,20 @@ def main() -> None:
 
     print_heading("Tokens", "Arithmetic", "Seconds", "Work space, MiB", "Growth: VRAM, MiB", "Host, MiB", labels=0)
     for tokens in (usual, 10 * usual):
-        with ModelFile(arguments.model) as file, load(tokens) as model:
-            memory, work = model._backend.memory, arithmetic(file, tokens) / arithmetic(file, usual)
+        with ModelFile(arguments.model) as file, load(tokens)._session as model:
+            memory, work = model.backend.memory, arithmetic(file, tokens) / arithmetic(file, usual)
             read(model, usual)  # loads the kernels, and fills the cache
             free, resident, start = memory._runtime.free_bytes(), resident_bytes(), perf_counter()
             read(model, tokens)
             seconds, on_host = perf_counter() - start, resident_bytes() - resident
-            on_device = 0 if model._backend.device.unified_memory else free - memory._runtime.free_bytes()
+            on_device = 0 if model.backend.device.unified_memory else free - memory._runtime.free_bytes()
             sizes = (f"{nbytes / MIB:,.0f}" for nbytes in (memory.taken()["work space"], on_device, on_host))
             print_row([f"{tokens:,}", f"{work:.1f}", f"{seconds:.2f}", *sizes])
     print()
     print_heading("`STRATA_REFILL_PARTS`", f"After {SHORT} tokens, ms", f"After {usual:,}, ms")
     for by_parts in "01":
         os.environ["STRATA_REFILL_PARTS"] = by_parts
-        with load(max(SHORT, usual)) as model:
+        with load(max(SHORT, usual))._session as model:
             print_row([by_parts, *(f"{refill_milliseconds(model, tokens):.1f}" for tokens in (SHORT, usual))])
 
 

@@ -9,7 +9,7 @@ from figures import print_heading, print_row, resident_bytes
 
 import strata_core as strata
 from strata_core.backend.registry import open_backend
-from strata_core.models.model import Model
+from strata_core.models.session import Session
 from strata_core.sizes import MIB
 from strata_core.text.sampling import Sampling
 
@@ -17,11 +17,11 @@ LONGEST_PROMPT, ANSWER = 1500, 250
 LOOKS = 4
 
 
-def answer(model: Model, rng: np.random.Generator, tokens: int, longest_prompt: int) -> None:
+def answer(model: Session, rng: np.random.Generator, tokens: int, longest_prompt: int) -> None:
     """To a prompt of a new length, since steps are recorded by their shape."""
     first, length = rng.integers(1, longest_prompt, 2)
-    prompt = np.arange(first, first + length) % model._network.vocabulary
-    for _ in model._continuation(prompt.tolist(), tokens, Sampling(), frozenset()):
+    prompt = np.arange(first, first + length) % model.network.vocabulary
+    for _ in model.continuation(prompt.tolist(), tokens, Sampling(), frozenset()):
         pass
 
 
@@ -38,9 +38,9 @@ def main() -> None:
     rng, longest = np.random.default_rng(0), arguments.longest_prompt
     gc.disable()  # closing must not need a collection
 
-    def load() -> Model:
+    def load() -> Session:
         given = arguments.model, arguments.backend, arguments.expert_cache, longest + ANSWER
-        return strata.load(*given, draft=arguments.draft)
+        return strata.load(*given, draft=arguments.draft)._session
 
     with open_backend(arguments.backend) as witness:
         free = witness.memory._runtime.free_bytes

@@ -52,8 +52,8 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--expert-cache", default="4096MiB")
     arguments = parser.parse_args()
-    with strata.load(arguments.model, "cuda", arguments.expert_cache, max_context=4096) as model:
-        context = model._emptied()
+    with strata.load(arguments.model, "cuda", arguments.expert_cache, max_context=4096)._session as model:
+        context = model.emptied()
         context.prompt(list(range(OPENING)))
         for _ in range(SETTLING):
             context.window([context.length])

@@ -1,5 +1,7 @@
 """The errors that a user can cause. Each message is one line that names the cause."""
 
+from os import PathLike
+
 
 class StrataError(Exception):
     """Base class of every error that a user can cause."""
@@ -15,6 +17,10 @@ class BackendError(StrataError):
 
 class InputError(StrataError, ValueError):
     """An argument, a flag or a setting has a value that cannot be used."""
+
+
+def file_error(path: PathLike[str], problem: str) -> ModelFileError:
+    return ModelFileError(f"{str(path)!r} {problem}")
 
 
 def spelt(value: object) -> str:

@@ -75,7 +75,7 @@ def test_each_answer_sees_the_whole_conversation_and_a_refused_turn_is_not_in_it
     with strata.load(path, "cpu") as model:
         for message in ("Hé", "And then?"):
             text += f"<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n"
-            model._emptied()
+            model._session.emptied()
             answer, ids = "".join(model.generate(text, 8)), model.tokenize(text)
             out, err = terminal.say(message.encode())
             assert out == printable(answer).removesuffix("\n") + "\n"

@@ -1,6 +1,5 @@
 """What the standard workloads feed a model, and their arithmetic, on a stand-in with a clock of its own."""
 
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,12 +13,12 @@ class TraceModel:
     """Model and context in one. Token t is followed by t + step, a window takes 10 ms, and a prompt only misses."""
 
     def __init__(self, monkeypatch, vocabulary=10_000, step=1):
-        self._network, self._step, self._in_use = SimpleNamespace(vocabulary=vocabulary), step, nullcontext
+        self.network, self._step = SimpleNamespace(vocabulary=vocabulary), step
         self.calls, self.now, self.stats = [], 0.0, CacheStats()
         self._prompt_seconds = iter([7.0, *[9.0, 0.2, 0.5, 0.1, 0.8] * 3])
         monkeypatch.setattr(workloads, "perf_counter", lambda: self.now)
 
-    def _emptied(self):
+    def emptied(self):
         self.length = 0
         return self
 
@@ -27,11 +26,11 @@ class TraceModel:
         self.room = tokens
 
     def _feed(self, kind, ids, seconds):
-        assert ids == [token % self._network.vocabulary for token in range(ids[0], ids[0] + len(ids))]
+        assert ids == [token % self.network.vocabulary for token in range(ids[0], ids[0] + len(ids))]
         self.calls.append((kind, self.length, ids[0], len(ids)))
         self.length, self.now = self.length + len(ids), self.now + seconds
         self.stats = CacheStats(self.stats.hits + (kind == "window"), self.stats.misses + (kind == "prompt"))
-        return np.eye(1, self._network.vocabulary, (ids[-1] + self._step) % self._network.vocabulary)
+        return np.eye(1, self.network.vocabulary, (ids[-1] + self._step) % self.network.vocabulary)
 
     def window(self, ids):
         return self._feed("window", ids, 0.01)

@@ -46,7 +46,7 @@ def logits(monkeypatch):
 
 
 def tokens(model, prompt, count):
-    return model._continuation(prompt, count, Sampling(), frozenset())
+    return model._session.continuation(prompt, count, Sampling(), frozenset())
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def tokens(model, prompt, count):
 )
 def test_only_the_unshared_part_is_read_and_the_bits_are_the_same(model, reads, logits, second, reused):
     fresh, expected = "".join(model.generate(second, 6)), np.array(logits)
-    model._emptied()
+    model._session.emptied()
     list(model.generate(PROMPT, 4))
     del reads[:], logits[:]
     assert "".join(model.generate(second, 6)) == fresh
@@ -70,7 +70,7 @@ def test_generated_tokens_are_read_again_as_a_prompt(model, reads):
 
 
 def test_a_prompt_after_a_window_is_not_reused(model):
-    context = model._emptied()
+    context = model._session.emptied()
     context.prompt(PROMPT[:5])
     context.window(PROMPT[5:6])
     context.prompt(PROMPT[5:])
@@ -81,7 +81,7 @@ def test_logits_start_from_an_empty_context_and_a_refusal_keeps_it(model, reads)
     list(model.generate(PROMPT, 1))
     with pytest.raises(strata.StrataError, match="overflow"):
         model.generate(OTHER, 64)
-    assert model._context.reusable(PROMPT) == 29
+    assert model._session.context.reusable(PROMPT) == 29
     model.logits(PROMPT)
     assert reads[-2:] == [(0, 16, True), (16, 14, True)]
 

@@ -44,7 +44,7 @@ def test_our_policys_figure_is_what_the_engine_gets_token_by_token(profile, mode
     assert [size["slots"] for size in report["sizes"]] == [10, 16, 32]
     for size in report["sizes"][:2]:
         with strata.load(model, "cpu", size["slots"]) as loaded:
-            ids, context = loaded.tokenize(TEXT), loaded._emptied()
+            ids, context = loaded.tokenize(TEXT), loaded._session.emptied()
             for token in ids:
                 context.window([token])
             assert size["policy"] == pytest.approx(loaded.stats.hit_rate)

@@ -36,7 +36,10 @@ class Served:
         model = stack.enter_context(strata.load(path, "cpu", "25%", CONTEXT))
         listener = stack.enter_context(listen("127.0.0.1", 0))
         server = Server(
-            Engine(model, model._tokenizer, max_queue), "tiny", Access(key, "127.0.0.1", True), lambda: None
+            Engine(model._session, model._session.tokenizer, max_queue),
+            "tiny",
+            Access(key, "127.0.0.1", True),
+            lambda: None,
         )
         self.model, self.port, self._stack = model, listener.getsockname()[1], stack
         self.client = stack.enter_context(openai.OpenAI(base_url=base_url(listener), api_key="k", max_retries=0))

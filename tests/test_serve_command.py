@@ -21,9 +21,9 @@ ENDLESS = {"tokenizer.ggml.eos_token_id": None, "tokenizer.ggml.token_type": [1]
 WATCHED = """
 import sys
 from strata_core.cli import main
-from strata_core.models.model import Model
-close = Model.close
-Model.close = lambda model: (close(model), print("closed"))
+from strata_core.models.session import Session
+close = Session.close
+Session.close = lambda model: (close(model), print("closed"))
 sys.exit(main.main())
 """
 

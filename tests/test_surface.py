@@ -17,7 +17,8 @@ CACHE_OPTIONS = (
     "device=None, prefill='auto', ssd_streaming=None, host_cache='auto', warm_from=None, expert_profile=None"
 )
 # Each may import only those before it.
-PARTS = "errors sizes progress files text weights backend cache profiles layers models convert tuning serve torch cli"
+PARTS = """errors sizes progress files writing text weights backend cache profiles layers models
+    convert tuning serve torch cli"""
 
 
 def parameters(function):

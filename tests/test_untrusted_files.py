@@ -13,7 +13,7 @@ from strata_core.backend.tables import format_table, read_table
 from strata_core.cache.request import parse_request
 from strata_core.cli.main import main
 from strata_core.errors import InputError, ModelFileError
-from strata_core.models.model import read_network
+from strata_core.models.architectures import read_network
 from strata_core.text.tokenizer import Tokenizer
 from strata_core.weights.gguf_file import ModelFile
 from support.oracles import converted_models

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from time import perf_counter
 
 from strata_core.cli.output import note, show
-from strata_core.models.model import Model
+from strata_core.models.session import Session
 from strata_core.text.sampling import Sampling
 from strata_core.text.tokenizer import Tokenizer
 
@@ -13,14 +13,14 @@ class Answer:
     """Counts only the time spent in the model, so a slow reader of the output changes no speed."""
 
     def __init__(
-        self, model: Model, tokenizer: Tokenizer | None, prompt: list[int], limit: int | None, sampling: Sampling
+        self, model: Session, tokenizer: Tokenizer | None, prompt: list[int], limit: int | None, sampling: Sampling
     ) -> None:
         self._model, self._tokenizer, self._limit, self._stats_before = model, tokenizer, limit, model.stats
-        self._tokens = model._continuation(prompt, limit, sampling, tokenizer.stop_ids if tokenizer else frozenset())
-        self._reused = model._context.reusable(prompt)
+        self._tokens = model.continuation(prompt, limit, sampling, tokenizer.stop_ids if tokenizer else frozenset())
+        self._reused = model.context.reusable(prompt)
         self._read = len(prompt) - self._reused
         self._steps: list[float] = []  # the first reads the prompt, and each other decodes one token
-        self._drafts_before = model._guessed, model._accepted
+        self._drafts_before = model.guessed, model.accepted
         self.generated = 0
         self.pieces: list[str] = []  # shown so far
 
@@ -50,8 +50,8 @@ class Answer:
         reused = f", {self._reused:,} reused" if self._reused else ""
         speed = f" at {len(others) / sum(others):,.1f} tok/s" if others else ""
         guessed, accepted = (
-            self._model._guessed - self._drafts_before[0],
-            self._model._accepted - self._drafts_before[1],
+            self._model.guessed - self._drafts_before[0],
+            self._model.accepted - self._drafts_before[1],
         )
         drafts = f", with {accepted:,} of {guessed:,} guesses right" if guessed else ""
         note(

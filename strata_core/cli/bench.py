@@ -33,9 +33,9 @@ def execute(arguments: Namespace) -> None:
     with PendingModel(arguments).load(arguments.max_context) as model:
         report = {
             "load_s": perf_counter() - start,
-            "backend": model._backend.plugin.name,
-            "device": model._backend.device.name,
-            "cache_bytes": model._network.routed.plan.cache.nbytes,
+            "backend": model.backend.plugin.name,
+            "device": model.backend.device.name,
+            "cache_bytes": model.network.routed.plan.cache.nbytes,
             **run_workloads(model, arguments.workloads, arguments.decode_steps),
         }
     if arguments.json:

@@ -12,7 +12,7 @@ from strata_core.cli import options
 from strata_core.cli.output import show_json, show_table
 from strata_core.convert.gguf_hub import resolve_model
 from strata_core.errors import InputError
-from strata_core.models.model import ARCHITECTURES, read_network
+from strata_core.models.architectures import ARCHITECTURES, read_network
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.types import QuantType

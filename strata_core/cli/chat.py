@@ -12,8 +12,8 @@ from strata_core.cli.loading import PendingModel, require_answer_room
 from strata_core.cli.output import note, prompt
 from strata_core.errors import InputError, ModelFileError
 from strata_core.files import decode_text
-from strata_core.models.model import Model, conversation_ids
-from strata_core.text.chat import has_chat_template
+from strata_core.models.session import Session
+from strata_core.text.chat import conversation_ids, has_chat_template
 from strata_core.text.sampling import Sampling
 
 _TERMINAL_LINE_BYTES = 4096  # Linux drops the rest of a longer line without a word
@@ -84,7 +84,7 @@ class Chat:
                 except KeyboardInterrupt:
                     note("")
 
-    def _turn(self, model: Model, question: dict[str, str]) -> None:
+    def _turn(self, model: Session, question: dict[str, str]) -> None:
         ids = self._prompt_ids(question)
         room = self._capacity - len(ids) + 1  # the last token generated is never read
         answer = Answer(model, self._tokenizer, ids, self._limit or room, self._sampling)

@@ -13,8 +13,9 @@ from strata_core.cache.request import parse_request
 from strata_core.cli import options
 from strata_core.errors import InputError
 from strata_core.layers.cached_experts import Experts
+from strata_core.models.architectures import read_network
 from strata_core.models.context import Context
-from strata_core.models.model import DEFAULT_CONTEXT, read_network
+from strata_core.models.session import DEFAULT_CONTEXT
 from strata_core.sizes import format_size
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile

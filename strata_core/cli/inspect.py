@@ -10,7 +10,7 @@ from strata_core.cli import forecast, options
 from strata_core.cli.output import show, show_json, show_table
 from strata_core.convert.gguf_hub import resolve_model
 from strata_core.errors import StrataError
-from strata_core.models.model import read_network
+from strata_core.models.architectures import read_network
 from strata_core.sizes import format_size
 from strata_core.weights.experts import ExpertSet, find_experts
 from strata_core.weights.gguf_file import ModelFile

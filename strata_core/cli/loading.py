@@ -11,7 +11,8 @@ from strata_core.convert import default_model
 from strata_core.convert.gguf_hub import resolve_model
 from strata_core.errors import InputError
 from strata_core.layers.history import open_history
-from strata_core.models.model import Model, read_network
+from strata_core.models.architectures import read_network
+from strata_core.models.session import Session
 from strata_core.profiles.recording import Recording
 from strata_core.text.tokenizer import Tokenizer
 from strata_core.weights.gguf_file import ModelFile
@@ -39,12 +40,12 @@ class PendingModel:
         self._history = replace(self._history, recording=recording)
         return recording
 
-    def load(self, max_context: int) -> Model:
+    def load(self, max_context: int) -> Session:
         with self.file:
             backend, budget = self._backend or open_backend(*self._device), self._request.expert_cache
             if budget.unit != "auto":  # the cache is made last, which is late to hear that it is too small
                 plan_cache(self.network.experts, budget, backend.device.max_allocation)
-            return Model(backend, self.file, self.network, self._request, max_context, self._history, self._draft)
+            return Session(backend, self.file, self.network, self._request, max_context, self._history, self._draft)
 
 
 def require_context(tokens: int, max_context: int, purpose: str) -> None:

@@ -7,7 +7,7 @@ from strata_core.backend.registry import load_plugin
 from strata_core.backend.tables import shipped_tables, vendor_of
 from strata_core.cache.request import KV_TYPES, Request, parse_request
 from strata_core.errors import InputError
-from strata_core.models.model import DRAFTS, MAX_CONTEXT
+from strata_core.models.session import DRAFTS, MAX_CONTEXT
 from strata_core.weights.types import TYPES, QuantType, quant_type
 
 MODEL_HELP = "a GGUF file, any of its shards, their folder, or owner/repo:QUANT on Hugging Face"

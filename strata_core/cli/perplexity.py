@@ -17,8 +17,8 @@ from strata_core.cli.output import show, show_json, show_table
 from strata_core.errors import InputError, StrataError
 from strata_core.files import read_text
 from strata_core.models.context import Context
-from strata_core.models.model import checked_ids
 from strata_core.models.scores import Score, read_scores, requested_log, scored
+from strata_core.models.session import checked_ids
 from strata_core.progress import progress
 
 _LEAST_CHUNK = 3  # the shortest with a token after its middle
@@ -89,7 +89,7 @@ def _measure(arguments: Namespace) -> None:
     scores: list[Score] = []
     with pending.load(size) as model, progress("scoring", len(starts), "chunk") as bar:
         for first in starts:
-            new = _scores(model._emptied(), bos + ids[first + len(bos) : first + size], first)
+            new = _scores(model.emptied(), bos + ids[first + len(bos) : first + size], first)
             if log:
                 log.append(new)
             scores += new

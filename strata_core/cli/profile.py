@@ -13,7 +13,7 @@ from strata_core.cli.loading import PendingModel
 from strata_core.cli.output import note, show, show_json, show_table
 from strata_core.cli.prompt import add_prompt, names_a_prompt, prompt_text, text_ids
 from strata_core.errors import InputError
-from strata_core.models.model import checked_ids
+from strata_core.models.session import checked_ids
 from strata_core.profiles import charts
 from strata_core.profiles.curve import RULE, Curve, Point, require_slots, suggested
 from strata_core.profiles.profile import Profile
@@ -87,7 +87,7 @@ def _route(arguments: Namespace) -> Profile:
 
     # A token in a window gets the bits that it gets alone, where a prompt's kernels may round differently.
     with pending.load(len(ids)) as model, progress("routing", len(ids), "token") as bar:
-        context = model._emptied()
+        context = model.emptied()
         for first in range(0, len(ids), MAX_WINDOW):
             context.window(window := ids[first : first + MAX_WINDOW], predicted=0)
             bar.update(len(window))

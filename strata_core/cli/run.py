@@ -10,7 +10,7 @@ from strata_core.cli.loading import PendingModel, require_answer_room
 from strata_core.cli.output import note
 from strata_core.cli.prompt import add_prompt, names_a_prompt, prompt_text, text_ids
 from strata_core.errors import ModelFileError
-from strata_core.models.model import DEFAULT_CONTEXT, checked_ids
+from strata_core.models.session import DEFAULT_CONTEXT, checked_ids
 from strata_core.text.sampling import Sampling
 from strata_core.text.tokenizer import Tokenizer
 

@@ -9,7 +9,7 @@ from strata_core.cli import options
 from strata_core.cli.loading import PendingModel
 from strata_core.cli.output import note
 from strata_core.errors import InputError, StrataError
-from strata_core.models.model import DEFAULT_CONTEXT
+from strata_core.models.session import DEFAULT_CONTEXT
 
 KEY_VARIABLE = "STRATA_API_KEY"
 

@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from strata_core.errors import InputError
-from strata_core.models.model import Model
+from strata_core.models.session import Session
 
 OPENING = 512  # ids read before decoding, untimed
 DECODE_STEPS = 1024
@@ -49,9 +49,9 @@ def context_needed(names: Collection[str], decode_steps: int) -> int:
 class _Bench:
     """Every call of the model ends with a greedy choice on the host, and that is timed with it."""
 
-    def __init__(self, model: Model) -> None:
-        self._model, self._context = model, model._emptied()
-        self.vocabulary = model._network.vocabulary
+    def __init__(self, model: Session) -> None:
+        self._model, self._context = model, model.emptied()
+        self.vocabulary = model.network.vocabulary
         self.results: dict[str, dict[str, Any]] = {}
 
     def _ids(self, first: int, count: int) -> list[int]:
@@ -95,22 +95,23 @@ class _Bench:
 
     def _first_token(self, prompt: _Prompt, request: int) -> float:
         ids = self._ids(prompt.first + request * prompt.stride, prompt.tokens)
-        self._model._emptied()
+        self._model.emptied()
         start = perf_counter()
         self._read(ids)
         return perf_counter() - start
 
 
-def run_workloads(model: Model, names: Collection[str] = WORKLOADS, decode_steps: int = DECODE_STEPS) -> dict[str, Any]:
+def run_workloads(
+    model: Session, names: Collection[str] = WORKLOADS, decode_steps: int = DECODE_STEPS
+) -> dict[str, Any]:
     """Returns {"workloads": {name: {"value", "unit", "hit_rate"}}, "on_trace": a bool, or None without decode}."""
-    with model._in_use():
-        model._emptied().require_room(context_needed(names, decode_steps))
-        bench, on_trace = _Bench(model), None
-        if "decode" in names:
-            on_trace = bench.decode(decode_steps) == (OPENING + decode_steps) % bench.vocabulary
-        if "window4" in names:
-            bench.windows(_window_starts(decode_steps))
-        for name, prompt in _PROMPTS.items():
-            if name in names:
-                bench.prompts(name, prompt)
-        return {"workloads": bench.results, "on_trace": on_trace}
+    model.emptied().require_room(context_needed(names, decode_steps))
+    bench, on_trace = _Bench(model), None
+    if "decode" in names:
+        on_trace = bench.decode(decode_steps) == (OPENING + decode_steps) % bench.vocabulary
+    if "window4" in names:
+        bench.windows(_window_starts(decode_steps))
+    for name, prompt in _PROMPTS.items():
+        if name in names:
+            bench.prompts(name, prompt)
+    return {"workloads": bench.results, "on_trace": on_trace}

@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from strata_core.convert.checkpoint import read_json
-from strata_core.errors import ModelFileError, quoted
-from strata_core.weights.gguf_header import file_error
+from strata_core.errors import ModelFileError, file_error, quoted
 
 # Keys that would change the mathematics in a way that the GGUF file does not record, and their harmless values.
 _PLAIN_VALUES: dict[str, tuple[Any, ...]] = {

@@ -16,10 +16,9 @@ from strata_core.convert.config import Config
 from strata_core.convert.description import add_description
 from strata_core.convert.hub import MODEL_ID, download
 from strata_core.convert.vocabulary import add_vocabulary
-from strata_core.errors import InputError, StrataError
+from strata_core.errors import InputError, StrataError, file_error
 from strata_core.files import cache_directory
 from strata_core.progress import progress
-from strata_core.weights.gguf_header import file_error
 from strata_core.weights.types import TYPES, QuantType
 from strata_core.writing import Target, locked, naming_failures
 

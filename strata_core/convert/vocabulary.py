@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from strata_core.convert.checkpoint import read_json
-from strata_core.errors import quoted
+from strata_core.errors import file_error, quoted
 from strata_core.text.splitting import SPLITTINGS
-from strata_core.weights.gguf_header import file_error
 
 if TYPE_CHECKING:
     import gguf

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.backend import operations as ops
-from strata_core.errors import quoted
+from strata_core.errors import file_error, quoted
 from strata_core.weights.gguf_file import ModelFile
-from strata_core.weights.gguf_header import file_error
 
 
 @dataclass(frozen=True)

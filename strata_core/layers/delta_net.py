@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from strata_core.backend import operations as ops
 from strata_core.backend.backend import Backend
+from strata_core.errors import file_error
 from strata_core.layers.dense import DenseWeights, Weight
 from strata_core.layers.family import Batch, Block, Mixer
 from strata_core.weights.gguf_file import ModelFile
-from strata_core.weights.gguf_header import file_error
 
 
 def split_layers(file: ModelFile, layers: range) -> tuple[list[int], list[int]]:

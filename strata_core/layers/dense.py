@@ -12,11 +12,11 @@ from strata_core.backend.backend import Backend
 from strata_core.backend.memory import ALIGNMENT, Memory
 from strata_core.backend.operations import Activations, Matrix, Operation
 from strata_core.backend.products import products
+from strata_core.errors import file_error
 from strata_core.progress import progress
 from strata_core.sizes import MIB, round_up
 from strata_core.weights.disk import Disk
 from strata_core.weights.gguf_file import ModelFile, Tensor
-from strata_core.weights.gguf_header import file_error
 from strata_core.weights.types import TYPES, QuantType
 
 _BATCH_BYTES = 256 * MIB  # drivers round each allocation up, by as much as 2 MiB, so weights share them

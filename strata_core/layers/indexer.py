@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from strata_core.backend import operations as ops
 from strata_core.backend.backend import Backend
+from strata_core.errors import file_error
 from strata_core.layers.attention_shape import AttentionShape
 from strata_core.layers.dense import DenseWeights
 from strata_core.layers.family import Batch, Family
-from strata_core.weights.gguf_header import file_error
 
 _RELEASED_GROUP_SIZE = 4
 _SCORES_AT_ONCE = 1 << 24  # bounds their work space, which grows with the context

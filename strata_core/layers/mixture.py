@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from strata_core.backend import operations as ops
 from strata_core.backend.backend import Backend
+from strata_core.errors import file_error
 from strata_core.layers.dense import DenseWeights, Weight, address_of
 from strata_core.layers.experts import RoutedExperts
 from strata_core.layers.family import Batch, Block, Family
 from strata_core.weights.experts import find_experts
-from strata_core.weights.gguf_header import file_error
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from strata_core.backend import operations as ops
 from strata_core.backend.backend import Backend
+from strata_core.errors import file_error
 from strata_core.layers.dense import DenseWeights
 from strata_core.layers.family import Batch, Family
-from strata_core.weights.gguf_header import file_error
 from strata_core.weights.shards import LOOKUP_TABLE
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from strata_core.backend import operations as ops
+from strata_core.errors import file_error
 from strata_core.layers.dense import DenseWeights
 from strata_core.layers.family import Batch, Family
-from strata_core.weights.gguf_header import file_error
 
 MAX_HIDDEN = 8192  # a norm keeps a token in local memory
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from strata_core.backend import operations as ops
+from strata_core.errors import file_error
 from strata_core.layers.dense import DenseWeights
 from strata_core.layers.family import Batch
 from strata_core.layers.gated_residual import GatedWeights, gated_products, has_gated_kernels
 from strata_core.layers.ngrams import NGrams
 from strata_core.layers.residual import Residual
-from strata_core.weights.gguf_header import file_error
 
 _TILED_TYPES = "BF16", "Q8_0"
 

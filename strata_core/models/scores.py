@@ -9,13 +9,12 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.errors import InputError, quoted
-from strata_core.files import read_text
+from strata_core.files import expanded, read_text
 
 _INTEGER, _NUMBER = r" *([0-9]{1,18}) *", r" *([-+]?[0-9.]+(?:[eE][-+]?[0-9]+)?) *"
 _ROW = re.compile("\t".join((_INTEGER, _INTEGER, _NUMBER, _INTEGER, _NUMBER, r" *[01] *(?:\t.*)?")))
@@ -51,7 +50,7 @@ class ScoreLog:
     """Constructing one proves that the file can be written. It is open only while lines are added."""
 
     def __init__(self, path: str) -> None:
-        self._name, self._path = repr(path), Path(path).absolute()
+        self._name, self._path = repr(path), expanded(path).absolute()
         self.append([])
 
     def append(self, scores: Iterable[Score]) -> None:

@@ -12,6 +12,7 @@ from strata_core.backend.memory import ALIGNMENT
 from strata_core.backend.products import allocate_inputs, from_row
 from strata_core.cache.planner import open_disk
 from strata_core.cache.request import Request
+from strata_core.errors import file_error
 from strata_core.layers.dense import DenseWeights, project
 from strata_core.layers.draft_input import DraftInput
 from strata_core.layers.experts import RoutedExperts
@@ -22,7 +23,6 @@ from strata_core.layers.ngrams import NGrams
 from strata_core.layers.residual import Residual
 from strata_core.sizes import round_up
 from strata_core.weights.gguf_file import ModelFile
-from strata_core.weights.gguf_header import file_error
 
 
 def main_layers(file: ModelFile) -> range:

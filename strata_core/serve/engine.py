@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 
 from strata_core.errors import InputError, StrataError
-from strata_core.models.model import Model
+from strata_core.models.session import Session
 from strata_core.serve.errors import ApiError
 from strata_core.serve.generation import Generation, Usage
 from strata_core.serve.queries import Query
@@ -69,14 +69,14 @@ class Job:
 class Engine:
     """Runs one job at a time, in the order of arrival, while up to `max_queue` others wait."""
 
-    def __init__(self, model: Model, tokenizer: Tokenizer, max_queue: int) -> None:
+    def __init__(self, model: Session, tokenizer: Tokenizer, max_queue: int) -> None:
         self._model, self._tokenizer, self.max_queue = model, tokenizer, max_queue
         self._prompt_thread = ThreadPoolExecutor(1, "strata-prompts")
         self._model_thread = ThreadPoolExecutor(1, "strata-model")
         self._turn = asyncio.Lock()
         self._tasks: dict[Job, asyncio.Task[None]] = {}
         self._is_stopping = False
-        self.capacity = model._context.capacity
+        self.capacity = model.context.capacity
         self.stats = model.stats
         self.usage = Usage()
         self.outcomes = Counter(dict.fromkeys(("finished", "abandoned", "refused", "queue_full", "failed"), 0))

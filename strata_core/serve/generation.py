@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from strata_core.models.model import Model, checked_ids, conversation_ids
+from strata_core.models.session import Session, checked_ids
 from strata_core.serve.errors import ApiError, invalid
 from strata_core.serve.queries import Conversation, Query
 from strata_core.serve.stops import StopFilter
-from strata_core.text.chat import has_chat_template
+from strata_core.text.chat import conversation_ids, has_chat_template
 from strata_core.text.sampling import Sampling
 from strata_core.text.tokenizer import Tokenizer
 
@@ -24,7 +24,7 @@ class Usage:
 class Generation:
     """Constructing one checks the prompt and touches no device, so it need not wait for the model."""
 
-    def __init__(self, model: Model, tokenizer: Tokenizer, query: Query) -> None:
+    def __init__(self, model: Session, tokenizer: Tokenizer, query: Query) -> None:
         self._model, self._tokenizer, self._query = model, tokenizer, query
         self._prompt = self._prompt_ids()
         self._limit = self._checked_limit()
@@ -33,7 +33,7 @@ class Generation:
         self.finish_reason: str | None = None
 
     def _prompt_ids(self) -> list[int]:
-        prompt, metadata = self._query.prompt, self._model._metadata
+        prompt, metadata = self._query.prompt, self._model.metadata
         if isinstance(prompt, Conversation):
             if not has_chat_template(metadata):
                 raise invalid("messages", "cannot be used, as the model has no chat template: use /v1/completions")
@@ -42,10 +42,10 @@ class Generation:
             prompt = self._tokenizer.encode(prompt)
         if not prompt:
             raise invalid("prompt", "is empty")
-        return checked_ids(prompt, self._model._network.vocabulary)
+        return checked_ids(prompt, self._model.network.vocabulary)
 
     def _checked_limit(self) -> int:
-        query, capacity, length = self._query, self._model._context.capacity, len(self._prompt)
+        query, capacity, length = self._query, self._model.context.capacity, len(self._prompt)
         room = capacity - length + 1  # the last token generated is never read
         if room < (query.max_tokens or 1):
             answer = f" and {query.max_tokens:,} of answer" if room > 0 else ""
@@ -66,13 +66,13 @@ class Generation:
     def steps(self) -> Iterator[str]:
         """Yields after each chunk of the prompt and each token, with the text that it adds, if any."""
         model, prompt, usage = self._model, self._prompt, self.usage
-        usage.cached, chunk = model._context.reusable(prompt), model._context.chunk
+        usage.cached, chunk = model.context.reusable(prompt), model.context.chunk
         for end in range(usage.cached + chunk, len(prompt), chunk):  # each call reuses all that the last one read
-            next(model._continuation(prompt[:end], 1, Sampling(), frozenset()))
+            next(model.continuation(prompt[:end], 1, Sampling(), frozenset()))
             yield ""
 
         text, stops = self._tokenizer.stream(), StopFilter(self._query.stops)
-        for token in model._continuation(prompt, self._limit, self._query.sampling, self._stop_ids):
+        for token in model.continuation(prompt, self._limit, self._query.sampling, self._stop_ids):
             usage.generated += 1
             yield stops.push(text.push(token))
             if stops.has_stopped:

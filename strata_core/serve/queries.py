@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from strata_core.errors import InputError
-from strata_core.models.model import MAX_CONTEXT
+from strata_core.models.session import MAX_CONTEXT
 from strata_core.serve.errors import ApiError, invalid
 from strata_core.text.sampling import Sampling
 

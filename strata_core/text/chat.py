@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from strata_core.errors import InputError, ModelFileError, StrataError
+from strata_core.text.tokenizer import Tokenizer
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 PROCESSOR_SECONDS = 4  # The slowest real templates need about a second.
@@ -21,6 +22,18 @@ WAIT_SECONDS = 30  # A backstop: the limit that counts is processor time, so tha
 def has_chat_template(metadata: Mapping[str, object]) -> bool:
     template = metadata.get(TEMPLATE_KEY)
     return isinstance(template, str) and bool(template.strip())
+
+
+def conversation_ids(metadata: Mapping[str, object], tokenizer: Tokenizer, messages: list[dict[str, str]]) -> list[int]:
+    turns = [m | {"content": tokenizer.answer_in(m["content"])} if m["role"] == "assistant" else m for m in messages]
+    return tokenizer.encode(render_chat(metadata, turns, tokenizer.bos_text, tokenizer.eos_text), add_bos=False)
+
+
+def chat_ids(metadata: Mapping[str, object], tokenizer: Tokenizer, text: str) -> list[int]:
+    """`text` as a user's turn, or as it is if the model has no template."""
+    if not has_chat_template(metadata):
+        return tokenizer.encode(text)
+    return conversation_ids(metadata, tokenizer, [{"role": "user", "content": text}])
 
 
 def render_chat(metadata: Mapping[str, object], messages: list[dict[str, str]], bos_text: str, eos_text: str) -> str:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from strata_core.errors import ModelFileError
+from strata_core.errors import ModelFileError, file_error
 from strata_core.weights.experts import ExpertLayer, ExpertSet
 from strata_core.weights.gguf_file import ModelFile
-from strata_core.weights.gguf_header import file_error
 
 _LAYER = re.compile(r"(?:.*\.)?layers\.(\d+)(?=\.)")
 _TENSORS = {"gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"}

@@ -15,7 +15,8 @@ from strata_core.layers.cached_experts import Experts
 from strata_core.layers.dense import Weight
 from strata_core.layers.gated_residual import GatedWeights, gated_products
 from strata_core.layers.history import History
-from strata_core.models.model import Model, read_network
+from strata_core.models.architectures import read_network
+from strata_core.models.session import Session
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.reference import random_blocks
@@ -36,14 +37,14 @@ def resident(backend: Backend, path: Path) -> Iterator[Runs]:
     with ModelFile(path) as file:
         network = read_network(file)
         ids = [token % network.vocabulary for token in range(max(_PROMPTS))]
-        model = Model(backend, file, network, parse_request("100%", "auto", False), len(ids), History(), "off")
+        model = Session(backend, file, network, parse_request("100%", "auto", False), len(ids), History(), "off")
 
     def decode(size: int) -> NDArray[np.float32]:
-        context, starts = model._emptied(), range(0, _STEPS * size, size)
+        context, starts = model.emptied(), range(0, _STEPS * size, size)
         return np.array([context.window(ids[first : first + size])[0, :_KEPT_LOGITS].copy() for first in starts])
 
     def prompts() -> NDArray[np.float32]:
-        return np.vstack([model._emptied().prompt(ids[:size], _WINDOW)[:, :_KEPT_LOGITS].copy() for size in _PROMPTS])
+        return np.vstack([model.emptied().prompt(ids[:size], _WINDOW)[:, :_KEPT_LOGITS].copy() for size in _PROMPTS])
 
     with model:
         yield {"decode": partial(decode, 1), "windows": partial(decode, _WINDOW), "prompts": prompts}

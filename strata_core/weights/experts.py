@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from strata_core.errors import file_error
 from strata_core.weights.gguf_file import ModelFile, Shard, Tensor
-from strata_core.weights.gguf_header import file_error
 from strata_core.weights.types import QuantType
 
 ActivationName = Literal["SWIGLU", "GEGLU", "CLAMPED_SWIGLU", "OPENAI_SWIGLU"]

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from strata_core.errors import ModelFileError
+from strata_core.errors import ModelFileError, file_error
 from strata_core.weights.types import KNOWN_BY_ID
 
 # Each is far above any real model's, and low enough that a damaged header costs little time or memory.
@@ -49,10 +49,6 @@ class TensorRecord:
 class Header:
     metadata: dict[str, Any]
     tensors: list[TensorRecord]
-
-
-def file_error(path: Path, problem: str) -> ModelFileError:
-    return ModelFileError(f"{str(path)!r} {problem}")
 
 
 def parse_header(contents: mmap.mmap, path: Path) -> Header:

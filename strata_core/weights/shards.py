@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from strata_core.errors import file_error
 from strata_core.sizes import round_up
-from strata_core.weights.gguf_header import Header, file_error, parse_header
+from strata_core.weights.gguf_header import Header, parse_header
 
 SHARD_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
 LOOKUP_TABLE = "per_layer_token_embd.weight"  # tens of gigabytes, of which a token needs a few rows

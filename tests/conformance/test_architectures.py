@@ -10,7 +10,7 @@ import pytest
 import strata_core as strata
 from strata_core.errors import ModelFileError
 from strata_core.layers.experts import LostStepError, RoutedExperts
-from strata_core.models.model import read_network
+from strata_core.models.architectures import read_network
 from strata_core.models.mtp import Mtp
 from strata_core.text.sampling import Sampling
 from strata_core.weights.gguf_file import ModelFile
@@ -39,12 +39,12 @@ def worst_median(actual, expected):
 
 
 def decoded(model, ids, size):
-    context, windows = model._emptied(), (ids[first : first + size] for first in range(0, len(ids), size))
+    context, windows = model._session.emptied(), (ids[first : first + size] for first in range(0, len(ids), size))
     return np.vstack([context.window(window, len(window)).copy() for window in windows])
 
 
 def generated(model, prompt, count, **sampling):
-    return list(model._continuation(prompt, count, Sampling(**sampling), frozenset()))
+    return list(model._session.continuation(prompt, count, Sampling(**sampling), frozenset()))
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -104,14 +104,14 @@ def test_a_recurrent_model_resumes_only_from_a_state_that_it_had(folder, name):
     with strata.load(folder / f"{name}-F32.gguf", "cpu", max_context=80) as model:
         expected = {}
         for prompt in first, longer, other:
-            model._emptied()
-            expected[len(prompt)] = model._context.restore(prompt, [5, 6]).copy()
-        model._emptied()
+            model._session.emptied()
+            expected[len(prompt)] = model._session.context.restore(prompt, [5, 6]).copy()
+        model._session.emptied()
         for prompt, reused in (first, 0), (first, 22), (longer, 22), (longer, 49), (other, 0), (first, 0):
-            assert model._context.reusable(prompt) == reused
-            assert np.array_equal(model._context.restore(prompt, [5, 6]), expected[len(prompt)])
+            assert model._session.context.reusable(prompt) == reused
+            assert np.array_equal(model._session.context.restore(prompt, [5, 6]), expected[len(prompt)])
         model.logits(other)
-        assert model._context.reusable(other) == 0
+        assert model._session.context.reusable(other) == 0
 
 
 @pytest.mark.parametrize("draft", ["off", "mtp"])
@@ -143,13 +143,13 @@ def test_guesses_that_are_partly_wrong_change_no_token(backend_name, folder, mon
     monkeypatch.setattr("strata_core.models.lookup.Lookup.guess", guess)
     with strata.load(path, backend_name, 12, 64, draft="lookup", ssd_streaming=True) as model:
         assert prompt + generated(model, prompt, 35, temperature=1, seed=3) == text
-        assert 0 < model._accepted < model._guessed
+        assert 0 < model._session.accepted < model._session.guessed
 
 
 def test_the_mtp_heads_logits_match_after_a_prompt_a_rejection_and_its_own_drafts(backend_name, folder):
     (ids, expected), rows, read = oracle(folder, "mtp"), [], 30
     with strata.load(folder / "mtp-F32.gguf", backend_name, "50%", 100, prefill=17, draft="mtp") as model:
-        (context := model._emptied()).prompt(ids[:read])
+        (context := model._session.emptied()).prompt(ids[:read])
         while read < 89:
             rows.append(context.draft(ids[read : read + 1]) - expected[read])
             context.draft([ids[read], 5])
@@ -177,7 +177,7 @@ def test_drafting_by_the_mtp_head_changes_no_token(backend_name, folder, setting
     options = {"ssd_streaming": not temperature, "expert_profile": tmp_path / "profile"}
     with strata.load(path, backend_name, 12, 53, draft="mtp", **options) as model:
         assert generated(model, prompt, 24, temperature=temperature, seed=1) == text
-        assert 0 < model._accepted < model._guessed
+        assert 0 < model._session.accepted < model._session.guessed
 
 
 def test_an_mtp_guess_ends_when_its_chance_is_too_low():
@@ -195,7 +195,7 @@ def test_keys_and_values_in_8_bits(backend_name, folder):
     (ids, expected), sizes = oracle(folder, "qwen3moe"), {}
     for kv in "f16", "int8":
         with strata.load(folder / "qwen3moe-F32.gguf", backend_name, max_context=len(ids), kv=kv) as model:
-            sizes[kv] = model._backend.memory.taken()[f"keys and values for {len(ids)} tokens"]
+            sizes[kv] = model._session.backend.memory.taken()[f"keys and values for {len(ids)} tokens"]
             logits = decoded(model, ids, 8)
     assert sizes["int8"] / sizes["f16"] == 17 / 32
     assert 2e-3 < worst_median(logits, expected) < 0.02

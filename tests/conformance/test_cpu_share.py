@@ -97,7 +97,7 @@ def test_a_whole_model_agrees_with_itself_unshared(gpu, tmp_path, settings, monk
     for setting in ("0", share):
         settings(CPU_SHARE=setting)
         with strata.load(path, gpu, "30%") as model:
-            context = model._emptied()
+            context = model._session.emptied()
             logits[setting] = [context.prompt(ids[:25]).copy(), *(context.window([i]).copy() for i in ids[25:])]
             check_slots(model)
         make_auto_share(monkeypatch)
@@ -111,14 +111,16 @@ def test_auto_records_its_step_while_the_device_runs_plain_ones(gpu, tmp_path, s
     monkeypatch.setattr(Balance, "idle_seconds", lambda *_: 1e-9)  # one operation at a time
     path, logits = write_model(tmp_path / "m.gguf", layers=1), {}
     with strata.load(path, gpu, 5, 64) as model:
-        context, operations = model._context, len(list(model._context._forward(1, False, 1)))
+        context, operations = model._session.context, len(list(model._session.context._forward(1, False, 1)))
         for token in range(operations + 10):
             logits[token] = context._steps.has(1, False, 1, variant=True), context.window([token]).copy()
     assert operations < sum(not is_recorded for is_recorded, _ in logits.values()) < len(logits)
 
     settings(CPU_SHARE=0)
     with strata.load(path, gpu, 5, 64) as model:
-        errors = np.array([relative_error(y, model._context.window([token])) for token, (_, y) in logits.items()])
+        errors = np.array(
+            [relative_error(y, model._session.context.window([token])) for token, (_, y) in logits.items()]
+        )
     assert not errors[:operations].any() and 0 < errors.max() < TOLERANCE
 
 
@@ -129,8 +131,8 @@ def test_a_step_that_is_half_recorded_does_not_outlast_the_model(gpu, tmp_path, 
     gc.disable()
     try:
         with strata.load(write_model(tmp_path / "m.gguf", layers=1), gpu, 5, 64) as model:
-            model._context.window([1])
-            context = weakref.ref(model._context)
+            model._session.context.window([1])
+            context = weakref.ref(model._session.context)
             assert context()._steps._unfinished
         assert context() is None
     finally:

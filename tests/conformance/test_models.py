@@ -33,7 +33,7 @@ def test_logits_match_the_reference(backend_name, tmp_path, architecture, types,
 
 
 def decoded(model, window, prompt=13):
-    context = model._emptied()
+    context = model._session.emptied()
     if prompt:
         context.prompt(IDS[:prompt])
     windows = (IDS[first : first + window] for first in range(prompt, len(IDS), window))
@@ -62,7 +62,7 @@ def test_no_cache_size_tier_chunk_or_window_changes_a_bit(backend_name, mixed, m
 def test_the_host_joins_a_step_only_for_the_ring(backend_name, mixed, monkeypatch, register, segments):
     monkeypatch.setenv("STRATA_REGISTER_MAPPING", register)
     with strata.load(mixed, backend_name, 12) as model:
-        context = model._context
+        context = model._session.context
         assert context._steps.get(context._forward, 1, False, 1).segments == segments
 
 
@@ -70,8 +70,8 @@ def test_greedy_text_follows_the_logits_even_if_the_model_is_used_in_between(bac
     with strata.load(mixed, backend_name, 12) as model:
         ids = [int(model.logits(model.tokenize("Hello"))[-1].argmax())]
         while len(ids) < 12:
-            ids.append(int(model._context.window(ids[-1:]).argmax()))
-        expected = "".join(model._tokenizer.pieces(ids))
+            ids.append(int(model._session.context.window(ids[-1:]).argmax()))
+        expected = "".join(model._session.tokenizer.pieces(ids))
         assert "".join(model.generate("Hello", max_tokens=12)) == expected
         first, second = model.generate("Hello", max_tokens=12), model.generate("Other", max_tokens=30)
         assert "".join(piece for piece in first if [next(second, None)]) == expected

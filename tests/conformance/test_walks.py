@@ -46,7 +46,7 @@ def call_for(ids, seed=0):
 
 
 def decode(model, ids):
-    context = model._emptied()
+    context = model._session.emptied()
     return np.vstack([context.window([token]).copy() for token in ids])
 
 
@@ -98,7 +98,7 @@ def test_either_queue_may_be_as_late_as_the_other_lets_it(model_path, settings, 
     settings(PREFILL_STREAM_MIN=WALKS[walk])
     with strata.load(model_path, "cpu", 20, 64) as model:
         expected = model.logits(IDS)
-        cache, memory, held = model._network.routed.cache, model._backend.memory, []
+        cache, memory, held = model._session.network.routed.cache, model._session.backend.memory, []
         slow, fast = (cache.main, cache.link) if late == "main" else (cache.link, cache.main)
 
         def catch_up(*_):
@@ -145,7 +145,7 @@ def test_lent_slots_are_refilled_after_the_first_token(
         decode(model, IDS[:8])
         before = check_slots(model)
         assert np.count_nonzero(before >= 0) == 24
-        model._emptied().prompt(IDS)
+        model._session.emptied().prompt(IDS)
         assert lent_slots(model)
         submitted.clear()
         assert np.array_equal(check_slots(model), before)
@@ -167,10 +167,10 @@ def test_the_streamed_walk_copies_a_layer_before_its_router_has_run(backend_name
     settings(PREFILL_STREAM_MIN=len(IDS))
     with strata.load(model_path, backend_name, 60, 64) as model:
         for tokens, is_ahead in (len(IDS), True), (len(IDS) - 1, False):
-            model._network.routed.cache._clear()
+            model._session.network.routed.cache._clear()
             submitted.clear()
-            model._emptied().prompt(IDS[:tokens])
-            second_layer = model._network.routed.cache.matrices(1)[0].base
+            model._session.emptied().prompt(IDS[:tokens])
+            second_layer = model._session.network.routed.cache.matrices(1)[0].base
             pull = next(
                 i for i, op in enumerate(submitted) if type(op) is ops.Pull and op.misses.parts[0].slab == second_layer
             )

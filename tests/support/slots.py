@@ -4,7 +4,7 @@ import numpy as np
 
 
 def routed_experts(opened):
-    return opened._network.routed if hasattr(opened, "_network") else opened._routed
+    return opened._session.network.routed if hasattr(opened, "_session") else opened._routed
 
 
 def slot_table(opened):
@@ -17,7 +17,8 @@ def slot_table(opened):
 
 def check_slots(opened):
     """Every slot that a record names holds its expert's bytes from the file. Returns the table of slots."""
-    routed, memory, table = routed_experts(opened), opened._backend.memory, slot_table(opened)
+    routed, table = routed_experts(opened), slot_table(opened)
+    memory = routed._backend.memory
     for (number, layer), slots in zip(routed._experts.layers.items(), table, strict=True):
         pool = routed.cache._pools[number]
         for part, slab, stride in zip(layer.parts, pool.slabs, pool.plan.strides, strict=True):
