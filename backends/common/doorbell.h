@@ -31,7 +31,7 @@ class Doorbell {
   // The host can set an errand too, between `attend` and `rest`.
   void start(int errand) { own_errand_ = errand; }
   void finish() const {
-    for (int spins = 0; own_errand_ != kNone; ++spins) spin_pause(spins);
+    for (uint32_t spins = 0; own_errand_ != kNone; ++spins) spin_pause(spins);
   }
 
   // Experts computed, and the seconds from the last look that found no errand to the answer, since the last call.

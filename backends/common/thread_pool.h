@@ -8,6 +8,7 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -46,8 +47,7 @@ class ThreadPool {
       for (int i = 0; i < count; ++i) task(i);
       return;
     }
-    while (static_cast<int>(crew_->workers.size()) < size_ - 1 && !is_forked())
-      crew_->workers.emplace_back([this] { serve(); });
+    hire();
     task_ = &task;
     call_ = [](const void* erased, int i) { (*static_cast<const Task*>(erased))(i); };
     count_ = count;
@@ -55,11 +55,20 @@ class ThreadPool {
     unclaimed_ = count;
     announce();
     work();
-    for (int spins = 0; unfinished_.load(std::memory_order_acquire) > 0; ++spins) spin_pause(spins);
+    for (uint32_t spins = 0; unfinished_.load(std::memory_order_acquire) > 0; ++spins) spin_pause(spins);
   }
 
  private:
   bool is_forked() const { return getpid() != process_; }
+
+  // If the system allows no more threads, those that exist do all the tasks. A doorbell has nobody to throw to.
+  void hire() {
+    try {
+      for (; vacancies_ > 0 && !is_forked(); --vacancies_) crew_->workers.emplace_back([this] { serve(); });
+    } catch (const std::system_error&) {
+      vacancies_ = 0;
+    }
+  }
 
   void announce() {
     if ((sleepers_ == 0 && !stopping_) || is_forked()) return;
@@ -78,7 +87,7 @@ class ThreadPool {
     const auto called = [this] { return unclaimed_ > 0 || stopping_; };
     while (!stopping_) {
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-      for (int spins = 1; !called(); ++spins) {
+      for (uint32_t spins = 1; !called(); ++spins) {
         spin_pause(spins);
         if (spins % 256 || std::chrono::steady_clock::now() < deadline) continue;
         std::unique_lock<std::mutex> lock(crew_->mutex);
@@ -98,6 +107,7 @@ class ThreadPool {
   };
 
   const int size_;
+  int vacancies_ = size_ - 1;
   const pid_t process_ = getpid();
   std::unique_ptr<Crew> crew_ = std::make_unique<Crew>();
   std::atomic<int> sleepers_{0};
