@@ -109,6 +109,7 @@ struct RecurKernel {
         for (int i = 0; i < kLaneQuads; ++i)
           if (4 * i * kLanes < op.size) add_scaled(state[i], change, token.key[lane + i * kLanes]);
         const float out = scale * dot(item, state, token.query);
+        item.subgroup_barrier();  // the other lanes have read the value: a shuffle orders no memory
         if (lane == 0) value = out;
       }
       item.barrier();
