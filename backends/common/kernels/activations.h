@@ -44,21 +44,18 @@ STRATA_DEVICE PackedBlock load_block(const uint8_t* row, int blocks, int block) 
 STRATA_DEVICE uint32_t to_halves(float low, float high) { return to_half(low) | uint32_t(to_half(high)) << 16; }
 STRATA_DEVICE Words<2> to_halves(const Quad& x) { return {{to_halves(x.at[0], x.at[1]), to_halves(x.at[2], x.at[3])}}; }
 
-// Eight neighbouring lanes store one block; `quad` counts from the row's start. The whole sub-group must call.
-STRATA_DEVICE void store_activations(Item item, const ops::Activations& rows, int row, int quad, Quad values,
-                                     bool active) {
-  if (active && rows.values) as<Quad>(values_row(rows, row) + 4 * quad) = values;
-  if (active && rows.rounded)
-    as<Words<2>>(rounded_row(rows, row) +
-                 4 * quad) = {{to_bfloats(values.at[0], values.at[1]), to_bfloats(values.at[2], values.at[3])}};
-  if (!rows.packed) return;
+struct QuadCodes {
+  float scale;  // of the whole block
+  uint32_t codes, sum;
+};
 
+// Eight neighbouring lanes round one block to 8 bits. The whole sub-group must call.
+STRATA_DEVICE QuadCodes quantise_quad(Item item, const Quad& values) {
   // Magnitudes are compared as integers, among which NaN is the greatest: it reaches the scale and is not lost.
   uint32_t largest = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) largest = greater(largest, to_bits(values.at[i]) & 0x7FFFFFFF);
-  largest = reduce_lanes(item, largest, kQuadsInBlock, [](uint32_t a, uint32_t b) { return greater(a, b); });
-  const float scale = from_bits(largest) * (1.0f / 127);
+  const float scale = from_bits(max_words(item, largest, kQuadsInBlock)) * (1.0f / 127);
   const float inverse = scale > 1e-37f ? 1 / scale : 0;
 
   uint32_t codes = 0, sum = 0;
@@ -68,7 +65,20 @@ STRATA_DEVICE void store_activations(Item item, const ops::Activations& rows, in
     codes |= uint32_t(code & 0xFF) << 8 * i;
     sum += code;
   }
-  const int half = reduce_lanes(item, sum, kQuadsInBlock / 2, [](uint32_t a, uint32_t b) { return a + b; });
+  return {scale, codes, sum};
+}
+
+// Eight neighbouring lanes store one block; `quad` counts from the row's start. The whole sub-group must call.
+STRATA_DEVICE void store_activations(Item item, const ops::Activations& rows, int row, int quad, Quad values,
+                                     bool active) {
+  if (active && rows.values) as<Quad>(values_row(rows, row) + 4 * quad) = values;
+  if (active && rows.rounded)
+    as<Words<2>>(rounded_row(rows, row) +
+                 4 * quad) = {{to_bfloats(values.at[0], values.at[1]), to_bfloats(values.at[2], values.at[3])}};
+  if (!rows.packed) return;
+
+  const auto [scale, codes, sum] = quantise_quad(item, values);
+  const int half = sum_words(item, sum, kQuadsInBlock / 2);
   const int other_half = item.shuffle_xor(half, kQuadsInBlock / 2);
   if (!active) return;
 

@@ -77,7 +77,15 @@ STRATA_DEVICE float max_lanes(Item item, float value, int lanes = kSubgroup) {
   return from_bits(reduce_lanes(item, to_bits(value), lanes, larger));
 }
 
-// The same for runs of several sub-groups. `partials` is local memory, a float for each sub-group of the block.
+STRATA_DEVICE uint32_t sum_words(Item item, uint32_t value, int lanes) {
+  return reduce_lanes(item, value, lanes, [](uint32_t a, uint32_t b) { return a + b; });
+}
+
+STRATA_DEVICE uint32_t max_words(Item item, uint32_t value, int lanes) {
+  return reduce_lanes(item, value, lanes, [](uint32_t a, uint32_t b) { return greater(a, b); });
+}
+
+// sum_lanes for runs of several sub-groups. `partials` is local memory, a float for each sub-group of the block.
 STRATA_DEVICE float sum_threads(Item item, float value, int threads, float* partials) {
   value = sum_lanes(item, value, threads);
   if (threads <= kSubgroup) return value;

@@ -22,7 +22,7 @@ struct GatedNormKernel {
       Quad values[kInFlight], outputs[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const int quad = lesser(first + i * item.threads(), quads - 1);
+        const int quad = lesser(first + i * item.threads(), quads - 1);  // any beyond the end is dropped below
         values[i] = op.injection || !op.output ? state[quad] : Quad{};
         outputs[i] = op.output ? as<Quad>(op.output + 4 * (token * quads + quad)) : Quad{};
       }

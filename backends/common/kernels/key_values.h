@@ -19,17 +19,10 @@ STRATA_DEVICE void stage_run(Item item, const ops::Stored& stored, size_t at, vo
 
 // Eight neighbouring lanes store one block in 8 bits. The whole sub-group must call.
 STRATA_DEVICE void store_codes(Item item, const ops::Stored& stored, size_t at, const Quad& values, bool active) {
-  uint32_t largest = 0;  // as an integer, so that a NaN reaches the scale
-#pragma unroll
-  for (const float value : values.at) largest = greater(largest, to_bits(value) & 0x7FFFFFFF);
-  largest = reduce_lanes(item, largest, kQuadsInBlock, [](uint32_t a, uint32_t b) { return greater(a, b); });
-  const float scale = from_bits(largest) * (1.0f / 127), inverse = scale > 1e-37f ? 1 / scale : 0;
-  uint32_t codes = 0;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) codes |= uint32_t(round_to_int(values.at[i] * inverse) & 0xFF) << 8 * i;
+  const QuadCodes quad = quantise_quad(item, values);
   if (!active) return;
-  as<uint32_t>(stored.elements + at) = codes;
-  if (at % ops::kActivationBlock == 0) stored.scales[at / ops::kActivationBlock] = to_half(scale);
+  as<uint32_t>(stored.elements + at) = quad.codes;
+  if (at % ops::kActivationBlock == 0) stored.scales[at / ops::kActivationBlock] = to_half(quad.scale);
 }
 
 }  // namespace strata

@@ -40,7 +40,7 @@ struct RouteKernel {
     item.await_previous_kernel();
     uint32_t own = 0;
     for (int e = item.thread(); e < op.experts; e += kMaxThreads) own = greater(own, ordered(logit(e)));
-    const uint32_t greatest = reduce_lanes(item, own, kTeamLanes, [](uint32_t a, uint32_t b) { return greater(a, b); });
+    const uint32_t greatest = max_words(item, own, kTeamLanes);
     if (lane == 0) heats.greatest[team] = greatest;
     if (item.thread() == 0) heats.floor = heats.candidates = 0;
     item.barrier();
@@ -49,7 +49,7 @@ struct RouteKernel {
 #pragma unroll
     for (int first = 0; first < kTeams; first += kTeamLanes)
       ahead += first + lane < team ? heats.greatest[first + lane] >= greatest : heats.greatest[first + lane] > greatest;
-    ahead = reduce_lanes(item, ahead, kTeamLanes, [](uint32_t a, uint32_t b) { return a + b; });
+    ahead = sum_words(item, ahead, kTeamLanes);
     if (lane == 0 && int(ahead) == op.top_k - 1) heats.floor = greatest;
     item.barrier();
 

@@ -45,13 +45,18 @@ struct SpanPlace {
   }
 };
 
-inline void pack_block(const float* values, SpanPlace span, int first_run) {
+// The scale of a block's 8-bit codes, and what its values are multiplied by to make them.
+STRATA_DEVICE std::pair<float, float> block_scale(const float* values) {
   // Magnitudes are compared as integers, among which NaN is the greatest: it reaches the scale and is not lost.
   int32_t largest = 0;
 #pragma GCC unroll 1
   for (int i = 0; i < ops::kActivationBlock; ++i) largest = std::max<int32_t>(largest, to_bits(values[i]) & 0x7FFFFFFF);
-  const float scale = from_bits(largest) * (1.0f / 127), inverse = scale > 1e-37f ? 1 / scale : 0;
+  const float scale = from_bits(largest) * (1.0f / 127);
+  return {scale, scale > 1e-37f ? 1 / scale : 0};
+}
 
+inline void pack_block(const float* values, SpanPlace span, int first_run) {
+  const auto [scale, inverse] = block_scale(values);
   for (int run = first_run; run < first_run + 2; ++run, values += kRun) {
     int8_t codes[kRun];
     uint32_t sum = 0;

@@ -29,10 +29,7 @@ inline void store_head(const ops::Stored& stored, int64_t at, const float* head,
     return;
   }
   for (int first = 0; first < size; first += ops::kActivationBlock) {
-    int32_t largest = 0;  // as an integer, so that a NaN reaches the scale
-    for (int i = first; i < first + ops::kActivationBlock; ++i)
-      largest = std::max<int32_t>(largest, to_bits(head[i]) & 0x7FFFFFFF);
-    const float scale = from_bits(largest) * (1.0f / 127), inverse = scale > 1e-37f ? 1 / scale : 0;
+    const auto [scale, inverse] = block_scale(head + first);
     for (int i = first; i < first + ops::kActivationBlock; ++i)
       stored.elements[at + i] = round_to_int(head[i] * inverse);
     stored.scales[(at + first) / ops::kActivationBlock] = to_half(scale);
