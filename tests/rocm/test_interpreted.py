@@ -15,7 +15,7 @@ TESTS = Path(__file__).parents[1]
 PARTS = {
     "rocm/on_stand_in.py": "",
     "conformance/test_products.py": "Q4_K or (ragged and (Q6_K or Q8_0 or IQ2_XS or rocm-F16))",
-    "conformance/test_extremes.py": "ring",
+    "conformance/test_extremes.py": "rewritten",
     "conformance/test_rows.py": "not 513",
     "conformance/test_attention.py": "first or odd or interleaved or (tiled and one)",
     "conformance/test_tiles.py": "ragged and (Q4_K or Q8_0)",
