@@ -4,6 +4,7 @@ import numpy as np
 
 from strata_core.backend import operations as ops
 from strata_core.sizes import round_up
+from support import sanitizers
 
 GUARD = 256
 POISON = 0xFF  # NaN as float16, bfloat16 or float32
@@ -20,6 +21,8 @@ class Arena:
         whole[GUARD : GUARD + array.nbytes] = array.view(np.uint8).ravel()
         address = self.backend.memory.place(whole, "a test") + GUARD
         self._buffers[address] = array.shape, array.dtype, array.nbytes
+        for start in (address - GUARD, address + array.nbytes):
+            sanitizers.forbid(start, GUARD)  # ASan then sees even a stray read whose value is thrown away
         return address
 
     def empty(self, *shape, dtype=np.float32):
@@ -48,6 +51,7 @@ class Arena:
     def check_guards(self):
         for address, (shape, _, nbytes) in self._buffers.items():
             for start in (address - GUARD, address + nbytes):
+                sanitizers.allow(start, GUARD)
                 guard = self.backend.memory.download(start, (GUARD,), np.uint8)
                 assert (guard == POISON).all(), f"a write strayed outside a buffer of shape {shape}"
 

@@ -8,11 +8,17 @@
 
 namespace strata {
 
+// A shorter task costs more to hand over than to do; a longer one leaves the others waiting on a slow thread.
+#ifdef __SANITIZE_THREAD__
+constexpr int64_t kLeastBytes = 1;  // so that a test's small operations are divided too
+#else
+constexpr int64_t kLeastBytes = 24 << 10;
+#endif
+constexpr int64_t kMostBytes = 256 << 10, kMostRounds = 64;
+
 // Calls work(first, last) on ranges that cover [0, count), where an item takes about as long as reading `item_bytes`.
 template <class Work>
 void share_out(Queue& queue, int64_t count, int64_t item_bytes, const Work& work) {
-  // A shorter task costs more to hand over than to do; a longer one leaves the others waiting on a slow thread.
-  constexpr int64_t kLeastBytes = 24 << 10, kMostBytes = 256 << 10, kMostRounds = 64;
   const int64_t bytes = count * item_bytes, threads = queue.host_threads.size();
   const int64_t rounds = std::min(bytes / (threads * kMostBytes) + 1, kMostRounds);
   const int64_t tasks = std::min({threads == 1 ? 1 : threads * rounds, bytes / kLeastBytes, count});
