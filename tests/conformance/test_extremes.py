@@ -18,7 +18,7 @@ from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import TYPES
 from support.arena import relative_error
 from support.expert_oracle import expert_sum
-from support.slots import check_slots
+from support.slots import check_slots, routed_experts
 from support.tiny_models import write_experts, write_model
 
 SMALL = {"hidden": 64, "expert_width": 32}
@@ -138,8 +138,8 @@ def test_a_model_with_split_slabs_gives_the_same_bits(
 
     def results():
         with strata.load(path, backend_name, cache, 16) as model:
-            logits = model.logits(IDS), model._context.window([1])
-            return len(model._network.routed.plan.cache.pools), np.vstack(logits)
+            logits = model.logits(IDS), model._session.context.window([1])
+            return len(routed_experts(model).plan.cache.pools), np.vstack(logits)
 
     (whole, expected), (plugin, device) = results(), choose_device(backend_name)
     monkeypatch.setattr(plugin, "devices", lambda: [replace(device, max_allocation=3 << 19)])  # 45 of the 64 experts
