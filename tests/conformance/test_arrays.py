@@ -154,6 +154,15 @@ def test_a_stray_id_is_reported_by_the_next_call_at_the_latest(library, experts,
     assert_same(library, experts(0, *sound), expected)
 
 
+def test_one_of_many_stray_ids_is_reported(library, experts, rng):
+    """There are enough for several threads to meet one, which `.ci/sanitize thread` must see."""
+    x, ids, weights = routed(rng, 500)
+    for _ in range(4):
+        with pytest.raises(strata.StrataError, match=r"expert id 1[01]\d is out of range"):
+            library.get(experts(0, *map(library.put, (x, ids + 100, weights))))
+            experts(0, *map(library.put, (x, ids, weights)))
+
+
 def test_a_stray_id_spoils_its_own_token_alone(library, experts, rng, monkeypatch):
     x, ids, weights = routed(rng, 3)
     expected = experts(0, x, ids, weights)

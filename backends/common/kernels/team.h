@@ -27,6 +27,8 @@ struct BlockTeam {
     item.barrier();
     return total;
   }
+
+  STRATA_DEVICE void offer(uint64_t* place, uint64_t word) const { *place = word; }  // a GPU stores it whole
 };
 
 template <class Op>

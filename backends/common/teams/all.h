@@ -3,6 +3,7 @@
 // Each has `task_count(op)` independent tasks, and `perform(op, team, task)`. A team is a block of threads on a GPU,
 // and one thread on a processor. It gives `lane()` and `kLanes`, and for a value from each lane, the `sum` of all and
 // the `sum_before` this one. Every lane must call those, and they order the team's reads and writes.
+// Any lanes of any teams may `offer` a word for one place, which is left with one of them.
 #pragma once
 
 #include "library.h"

@@ -70,7 +70,7 @@ STRATA_DEVICE void perform(const ops::Receive& op, Team team, int task) {
       target[i] = strays ? 0 : uint32_t(id);
     else
       target[i] = strays ? kNotANumber : float_bits_at(place(index, i), array.element);
-    if (strays) *op.stray = id;
+    if (strays) team.offer(op.stray, id);
   }
 }
 

@@ -11,6 +11,7 @@ struct TeamOfOne {
   int lane() const { return 0; }
   float sum(float value) const { return value; }
   float sum_before(float) const { return 0; }
+  void offer(uint64_t* place, uint64_t word) const { __atomic_store_n(place, word, __ATOMIC_RELAXED); }
 };
 
 template <class Op>
