@@ -28,7 +28,7 @@ class RememberedToken {
   template <class Vote>
   STRATA_DEVICE void vote(Item item, const ops::Resolve& op, Ballot& ballot, const Vote& vote) const {
     const int token = item.thread();
-    uint32_t greatest = reduce_lanes(item, match_, kSubgroup, [](uint32_t a, uint32_t b) { return greater(a, b); });
+    uint32_t greatest = max_words(item, match_, kSubgroup);
     if (token % kSubgroup == 0) ballot.greatest[token / kSubgroup] = greatest;
     if (token < ops::kAhead) ballot.likenesses[ops::kHistory + token] = 0;
     if (token == 0) ballot.cast = 0;
@@ -39,7 +39,7 @@ class RememberedToken {
 
     const uint32_t votes = votes_after(op, ballot.likenesses + token + 1);
     const uint32_t own = votes + (token == 0 ? votes_after(op, ballot.likenesses) : 0);
-    const uint32_t cast = reduce_lanes(item, own, kSubgroup, [](uint32_t a, uint32_t b) { return a + b; });
+    const uint32_t cast = sum_words(item, own, kSubgroup);
     if (token % kSubgroup == 0) item.add_local(&ballot.cast, cast);
 #pragma unroll
     for (int i = 0; i < ops::kHistoryWidth; ++i)

@@ -19,7 +19,7 @@ struct ResolveKernel {
     }
   };
 
-  // Local memory. `Expert` records follow it, one for each of the layer's, and then a flag for each.
+  // Local memory. `Expert` records follow it, one for each of the layer's, and then a byte for each.
   struct Tally {
     int groups, hits, misses, evictions;
     int cut_expert;
@@ -50,8 +50,10 @@ struct ResolveKernel {
     token.vote(item, op, tally.ballot, [&](int e, uint32_t votes) { item.add_local(&experts[e].worth, votes); });
     item.await_previous_kernel();
 
+    // The bytes are counted up through their words, since a token may name an expert twice.
     if (const int i = kMaxThreads - 1 - item.thread(); i < ops::kHistoryWidth)
-      if (const int e = remembered(op, 0, i); e < op.experts) is_newest[e] = true;
+      if (const int e = remembered(op, 0, i); e < op.experts)
+        item.add_local(&as<int>(is_newest) + e / 4, 1 << e % 4 * 8);
     for (int pair = item.thread(); pair < op.pairs; pair += kMaxThreads)
       if (const int e = op.ids[pair]; e >= op.first && e < op.last) item.add_local(&experts[e].uses, 1);
     item.barrier();
@@ -154,7 +156,8 @@ struct ResolveKernel {
   }
 
   static void enqueue(Queue& queue, const ops::Resolve& op) {
-    launch(queue, {1, 1, kMaxThreads, int(sizeof(Tally) + op.experts * (sizeof(Expert) + 1))}, ResolveKernel{op});
+    const int local_bytes = sizeof(Tally) + op.experts * sizeof(Expert) + 4 * divide_up(op.experts, 4);
+    launch(queue, {1, 1, kMaxThreads, local_bytes}, ResolveKernel{op});
   }
 };
 
