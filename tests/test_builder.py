@@ -103,6 +103,13 @@ def test_a_failure_quotes_the_cause_keeps_a_log_and_leaves_no_library(toolchain)
     assert builder.path("Q4_K").read_text() == "whole"
 
 
+def test_a_failure_in_a_folder_with_a_shells_character_points_to_it(toolchain, monkeypatch):
+    monkeypatch.setenv("STRATA_HOME", str(toolchain.folder / "Zoë's"))
+    (toolchain.folder / "refuse-Q4_K").touch()
+    with pytest.raises(BackendError, match=r"""no such thing, perhaps for the "'" in .*Zoë's"""):
+        Builder(toolchain).build(UNITS)
+
+
 def test_two_processes_at_once_compile_each_library_once(toolchain):
     command, pipe = [sys.executable, "-c", RIVAL, *UNITS], subprocess.PIPE
     processes = [subprocess.Popen(command, stdin=pipe, stdout=pipe) for _ in range(2)]

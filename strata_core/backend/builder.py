@@ -152,7 +152,8 @@ class Builder:
             if result.returncode:
                 log = self.folder / f"{unit}.log"
                 log.write_text(f"{shlex.join(command)}\n{result.stdout}", "utf-8", "surrogateescape")
-                raise BackendError(f"compiling {unit} for {toolchain.target} failed ({_cause(result)}); see {log}")
+                cause = _cause(result) + _odd_folder(self.folder, COMMON, Path(generated))
+                raise BackendError(f"compiling {unit} for {toolchain.target} failed ({cause}); see {log}")
 
 
 def _cause(result: subprocess.CompletedProcess[str]) -> str:
@@ -160,6 +161,14 @@ def _cause(result: subprocess.CompletedProcess[str]) -> str:
         return "the compiler was killed, perhaps for lack of memory"
     lines = result.stdout.splitlines() or ["no message"]
     return next((line for mark in ("No space left", "error") for line in lines if mark in line), lines[-1]).strip()
+
+
+def _odd_folder(*folders: Path) -> str:
+    """Vendors' compilers hand paths on to their own tools through a shell, or in lists with commas between."""
+    for folder in folders:
+        if odd := [letter for letter in str(folder) if letter in ",'\"$`\\"]:
+            return f", perhaps for the {odd[0]!r} in {str(folder)!r}"
+    return ""
 
 
 def _binding_arguments() -> list[str]:
