@@ -134,6 +134,22 @@ def test_a_verdict_is_remembered_for_the_build_and_the_device(tmp_path, monkeypa
         assert checks_on("second") > 0
 
 
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_build_is_loaded_from_a_folder_whose_name_is_not_utf_8(tmp_path, monkeypatch, is_damaged):
+    with open_backend("cpu") as backend:
+        backend.prepare([TYPES["F32"]])
+    monkeypatch.setenv("STRATA_HOME", str(tmp_path / "n\udce9e"))
+    builder = open_backend("cpu").builder
+    shutil.copytree(backend.builder.folder, builder.folder)
+    weights = np.ones((8, 32), np.float32)
+    if is_damaged:
+        builder.path("F32").write_text("half")
+        with pytest.raises(strata.StrataError, match=r"n\\xe9e.*delete that folder"):
+            strata.Linear(weights, backend="cpu")(weights)
+    else:
+        assert (strata.Linear(weights, backend="cpu")(weights) == 32).all()
+
+
 def test_the_doctor_tests_the_fast_product_and_not_its_stand_in(outside, capsys):
     outside.broken.add("fast")
     assert main(["doctor", "--test", "--backend", "outside", "--types", "F32", "--json"]) == 1

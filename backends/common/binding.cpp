@@ -1,5 +1,6 @@
 // The Python face of every plugin. `Queue` is the Runtime of strata_core/backend/interface.py.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <cstring>
+#include <filesystem>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -15,7 +16,7 @@
 namespace strata {
 
 // Libraries stay loaded for the life of the process: vendors' runtimes keep pointers into them.
-inline Entry find_entry(const std::string& library, const std::string& operation, const std::string& name) {
+inline Entry find_entry(const std::filesystem::path& library, const std::string& operation, const std::string& name) {
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
   void* list = handle ? dlsym(handle, "list_entries") : nullptr;
   if (!list) throw std::runtime_error(std::string(dlerror()) + "; delete that folder to build it again");
@@ -23,7 +24,7 @@ inline Entry find_entry(const std::string& library, const std::string& operation
   reinterpret_cast<decltype(&list_entries)>(list)(entries);
   for (const Entry& entry : entries)
     if (operation == entry.operation && name == entry.name) return entry;
-  throw std::runtime_error(library + " has no implementation '" + name + "' of " + operation);
+  throw std::runtime_error(library.string() + " has no implementation '" + name + "' of " + operation);
 }
 
 // An implementation, and an aligned copy of its arguments.

@@ -33,6 +33,8 @@ def device_errors() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise BackendError(str(error)) from None
+    except UnicodeDecodeError as error:  # what Python makes of a message that quotes a path in another encoding
+        raise BackendError(error.object.decode(errors="backslashreplace")) from None
 
 
 def available_host_bytes() -> int:
