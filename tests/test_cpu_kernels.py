@@ -24,11 +24,10 @@ AVX2 = ["avx2", "fma", "f16c"]
 FEATURES = {"native": None, "avx-vnni": [*AVX2, "avx_vnni"], "avx2": AVX2, "portable": []}
 
 # Vectors have eight lanes in all but the native build, so the AVX2 one tries every decoder that shuffles them.
-# The others need only each width of code, each kind of load, and one type that takes the shared decoder.
-SHUFFLED = ["Q2_K", "Q3_K", "Q5_K", "Q4_0", "Q4_1", "Q5_0", "IQ4_NL", "IQ4_XS"]
-WIDTHS = ["Q4_K", "Q6_K", "Q8_0"]
-LOADS = ["Q5_1", "MXFP4", "IQ1_M", "F32", "F16", "BF16"]
-TRIED = {"native": list(TYPES), "avx-vnni": WIDTHS, "avx2": WIDTHS + LOADS + SHUFFLED, "portable": WIDTHS + LOADS}
+# The others need only each width of code and each kind of load. The portable IQ3_XXS takes the shared decoder.
+WIDTHS = ["Q4_K", "Q6_K", "Q8_0", "IQ3_XXS"]
+LOADS = ["Q5_1", "MXFP4", "Q2_0", "TQ1_0", "F32", "F16", "BF16"]
+TRIED = {"native": list(TYPES), "avx-vnni": WIDTHS, "avx2": list(TYPES), "portable": WIDTHS + LOADS}
 
 every_build = pytest.mark.parametrize("build", ["native", "avx2", "portable"])
 every_type = pytest.mark.parametrize(("build", "name"), [(build, name) for build in TRIED for name in TRIED[build]])
@@ -79,6 +78,16 @@ def test_a_matrix_may_end_where_readable_memory_does(arena, rng, name):
     rows, out = arena.activations(*x.shape), arena.empty(2, 16)
     arena.run(ops.Activate(arena.put(x), rows, 2), ops.Product(kind, matrices, rows, out, 16, tokens=2))
     assert relative_error(arena.get(out), oracle(x, blocks, kind)) < EXACT
+
+
+@every_build
+@pytest.mark.parametrize("name", ["Q8_0", "Q2_0"])
+def test_a_ragged_row_takes_nothing_from_the_next(arena, rng, name):
+    kind = TYPES[name]
+    blocks, x = random_blocks(kind, 16, 320, rng), exactly_quantisable(rng, 2, 320)
+    expected = multiply(arena, kind, [blocks], x)
+    blocks[5, :2], expected[:, 5] = np.float16([np.nan]).view(np.uint8), np.nan
+    assert np.array_equal(multiply(arena, kind, [blocks], x), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("build", FEATURES)

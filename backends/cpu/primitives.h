@@ -11,7 +11,7 @@
 #endif
 
 #define STRATA_DEVICE inline __attribute__((always_inline))
-#define STRATA_TABLE static const
+#define STRATA_TABLE constexpr
 
 namespace strata {
 

@@ -25,6 +25,8 @@ using Floats = Vector<float, kLanes>;
 using Ints = Vector<int32_t, kLanes>;
 using Bits = Vector<uint32_t, kLanes>;
 using Halves = Vector<uint16_t, kLanes>;
+using Bytes = Vector<uint8_t, 4 * kLanes>;
+using Shorts = Vector<int16_t, 2 * kLanes>;
 using Table = Vector<uint64_t, 2>;  // of 16 bytes, for look_up
 
 template <uint32_t... Lane>
@@ -69,13 +71,18 @@ STRATA_DEVICE Bits load_signed_bytes(const uint8_t* source) {
 }
 STRATA_DEVICE Bits widened(Halves words) { return __builtin_convertvector(words, Bits); }
 STRATA_DEVICE Bits look_up(Table table, Bits nibbles) {
-  using Bytes = Vector<uint8_t, 16>;
-  Bytes parts[sizeof nibbles / 16];
+  using Part = Vector<uint8_t, 16>;
+  Part parts[sizeof nibbles / 16];
   store(parts, nibbles);
-  for (Bytes& part : parts) part = __builtin_shuffle(Bytes(table), part);
+  for (Part& part : parts) part = __builtin_shuffle(Part(table), part);
   return load<Bits>(parts);
 }
 #endif
+
+// Each byte of `which` names one of its own lane's four.
+STRATA_DEVICE Bits pick_in_lanes(Bits bytes, uint32_t which) {
+  return Bits(__builtin_shuffle(Bytes(bytes), Bytes(0x04040404 * kLane + which)));
+}
 
 STRATA_DEVICE Floats repeated_half(const uint8_t* source) {
 #ifdef STRATA_AVX2
@@ -115,13 +122,53 @@ STRATA_DEVICE Vector<uint32_t, Bytes / 4> load_runs(const uint8_t* source, int s
   }
 }
 
-// Four bytes for each two lanes, from places that lie `stride` apart.
+// Four bytes from each of some places that lie `stride` apart.
+template <int Count = kLanes / 2>
 STRATA_DEVICE Halves load_words(const uint8_t* source, int stride) {
   Vector<uint32_t, kLanes / 2> words{};
 #pragma GCC unroll 8
-  for (int i = 0; i < kLanes / 2; ++i) words[i] = load<uint32_t>(source + i * stride);
+  for (int i = 0; i < Count; ++i) words[i] = load<uint32_t>(source + i * stride);
   return Halves(words);
 }
+
+// Of an array of Count fields of Width bits, the one that each lane names.
+template <int Count, int Width>
+STRATA_DEVICE Bits load_fields(const uint8_t* source, Bits which) {
+  constexpr int kBytes = Count * Width / 8;
+  Bits words;
+  if constexpr (kBytes == 4)
+    words = Bits{} + load<uint32_t>(source);
+  else if constexpr (kBytes == 8)
+    words = __builtin_shuffle(Bits(Vector<uint64_t, kLanes / 2>{} + load<uint64_t>(source)), which * Width / 32);
+  else
+    words = __builtin_shuffle(load_runs<kBytes>(source, 0), which * Width / 32);
+  return words >> which * Width % 32 & ~0u >> (32 - Width);
+}
+
+#ifdef STRATA_AVX2
+// Each half of each lane is an index, and gets its entry. The table has one more than it needs, for a gather to read.
+template <int Entries>
+STRATA_DEVICE Bits look_up_halves(const uint16_t* table, Bits indices) {
+  const auto gather = [&](Bits places) {
+#ifdef STRATA_AVX512
+    return Bits(_mm512_i32gather_epi32(__m512i(places), table, 2));
+#else
+    return Bits(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(places), 2));
+#endif
+  };
+#ifdef STRATA_AVX512
+  // One permutation searches 64 entries, and on Zen 5 a tree of up to 16 beats the gathers.
+  if constexpr (Entries == 64) {
+    return Bits(_mm512_permutex2var_epi16(load<__m512i>(table), __m512i(indices), load<__m512i>(table + 32)));
+  } else if constexpr (Entries <= 1024) {
+    const __mmask32 is_late = _mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(Entries / 2));
+    return Bits(_mm512_mask_blend_epi16(is_late, __m512i(look_up_halves<Entries / 2>(table, indices)),
+                                        __m512i(look_up_halves<Entries / 2>(table + Entries / 2, indices))));
+  }
+#endif
+  return (gather(indices & 0xFFFF) & 0xFFFF) | gather(indices >> 16) << 16;
+}
+#endif
 
 constexpr int kSignedCodes = 8;  // as a number of bits: codes with fewer are unsigned
 
@@ -129,7 +176,7 @@ constexpr int kSignedCodes = 8;  // as a number of bits: codes with fewer are un
 template <int CodeBits>
 STRATA_DEVICE Floats dot_bytes(const Bits (&codes)[4], const Bits (&x)[4], [[maybe_unused]] Floats x_sums) {
   constexpr bool kSigned = CodeBits == kSignedCodes;
-  [[maybe_unused]] constexpr int kAtOnce = kSigned ? 1 : CodeBits == 6 ? 2 : 4;  // pairs of products that fit 16 bits
+  [[maybe_unused]] constexpr int kAtOnce = CodeBits > 6 ? 1 : CodeBits == 6 ? 2 : 4;  // pairs that fit 16 bits
   Bits dots{};
 #if defined(STRATA_AVX512) || (defined(STRATA_AVX2) && defined(__AVXVNNI__))
   // The instruction wants one side unsigned, so signed codes are raised by 128, which then comes off exactly.
@@ -153,7 +200,6 @@ STRATA_DEVICE Floats dot_bytes(const Bits (&codes)[4], const Bits (&x)[4], [[may
     dots += Bits(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
   }
 #else
-  using Shorts = Vector<int16_t, 2 * kLanes>;
   for (int first = 0; first < 4; first += kAtOnce) {
     Shorts pairs{};
     for (int i = first; i < first + kAtOnce; ++i) {

@@ -148,6 +148,14 @@ struct IQ1_M {
   }
 
   template <class Block>
+  static STRATA_DEVICE float eighth_of_d(Block block) {
+    const auto tail = read<2, 8>(block, 48);
+    const uint32_t d =
+        (tail[0] >> 12 & 0xF) | (tail[0] >> 24 & 0xF0) | (tail[1] >> 4 & 0xF00) | (tail[1] >> 16 & 0xF000);
+    return from_half(d) * 0.125f;
+  }
+
+  template <class Block>
   static STRATA_DEVICE Unit decode(Block block, int u) {
     Unit unit;
     const uint32_t low = read<1, 4>(block, 4 * u)[0], high = block.u16(32 + 2 * u);
@@ -157,11 +165,8 @@ struct IQ1_M {
       unit.codes[2 * i] = shifted(uint32_t(entry), high >> 4 * i & 8);
       unit.codes[2 * i + 1] = shifted(uint32_t(entry >> 32), high >> 4 * i & 8);
     }
-    const auto tail = read<2, 8>(block, 48);
-    const uint32_t d =
-        (tail[0] >> 12 & 0xF) | (tail[0] >> 24 & 0xF0) | (tail[1] >> 4 & 0xF00) | (tail[1] >> 16 & 0xF000);
     const uint32_t scales = block.u16(48 + u / 2 * 2) >> u % 2 * 6;
-    const float eighth = from_half(d) * 0.125f;
+    const float eighth = eighth_of_d(block);
     unit.set_scales(eighth * odd_scale(scales & 7), eighth * odd_scale(scales >> 3 & 7), 9);
     return unit;
   }

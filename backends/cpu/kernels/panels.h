@@ -1,5 +1,5 @@
 // Turns GGUF blocks into panels: a run of 16 weights in each lane, laid out as the activations are.
-// Every type can go through its shared decoder. The files beside this one decode the common types a vector at a time.
+// Every type can go through its shared decoder. The files beside this one decode them a vector at a time.
 #pragma once
 
 #include "kernels/activations.h"
@@ -29,6 +29,12 @@ STRATA_DEVICE void transpose_codes(Panel& panel, const Bits (&in_order)[4]) {
     panel.codes[word] = __builtin_shuffle(early, late, kSide * kLanes + kRunInSide);
     panel.codes[word + 1] = __builtin_shuffle(early, late, kSide * kLanes + kRunInSide + kLanes / 2);
   }
+}
+
+// Word `word` of each run, from twice 32 bytes that hold two bits of four units each.
+STRATA_DEVICE Bits bit_pairs(const uint8_t* bytes, int index, int word) {
+  const Bits pairs = load<Bits>(bytes + index * sizeof(Bits));
+  return __builtin_shuffle(pairs, kLane / 8 * 8 + kLane % 2 * 4 + word) >> kLane / 2 % 4 * 2 & 0x03030303;
 }
 
 // decode() gives panel `index` of the 256 weights at `span`.

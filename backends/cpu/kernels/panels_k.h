@@ -5,13 +5,7 @@
 
 namespace strata {
 
-// Word `word` of each run, from twice 32 bytes that hold two bits of four units each.
-STRATA_DEVICE Bits bit_pairs(const uint8_t* bytes, int index, int word) {
-  const Bits pairs = load<Bits>(bytes + index * sizeof(Bits));
-  return __builtin_shuffle(pairs, kLane / 8 * 8 + kLane % 2 * 4 + word) >> kLane / 2 % 4 * 2 & 0x03030303;
-}
-
-// The same, from 32 bytes that hold a bit of every unit.
+// Word `word` of each run, from 32 bytes that hold a bit of every unit.
 STRATA_DEVICE Bits single_bits(const uint8_t* bytes, int index, int word) {
   return __builtin_shuffle(load<Bits>(bytes), kLane % 2 * 4 + word) >> (kLane / 2 + index * kPanelUnits) & kEachByte;
 }

@@ -51,6 +51,62 @@ struct Panels<NibbleType<CodeBits, HasMinimum>> {
   }
 };
 
+// Codes 0, 1, 2 and 3 stand for -1, 0, 1 and 2.
+struct TwoBitPanels {
+  static constexpr int kCodeBits = 2;
+  static constexpr bool kOffset = true;
+
+  static STRATA_DEVICE Panel scaled(Panel panel, Floats scale) {
+    panel.scale = scale, panel.offset = -scale;
+    return panel;
+  }
+};
+
+template <>
+struct Panels<Q2_0> : TwoBitPanels {
+  static STRATA_DEVICE Panel decode(const uint8_t* span, int index) {
+    const uint8_t* const blocks = span + index * kLanes / 4 * Q2_0::kBytes;
+    const Bits pairs = load_runs<16>(blocks + 2, Q2_0::kBytes);
+    Panel panel;
+#pragma GCC unroll 4
+    for (int word = 0; word < 4; ++word) {
+      // Each copy of the word's byte keeps one pair of bits, in its low nibble, and the table brings that down.
+      const Bits copies = pick_in_lanes(pairs, word * kEachByte);
+      const Bits nibbles = (copies & 0x00000C03) | (copies >> 4 & 0x0C030000);
+      panel.codes[word] = look_up(Table{0x0000000103020100, 0x0000000300000002}, nibbles);
+    }
+    return scaled(panel, __builtin_shuffle(from_halves(load_words<kLanes / 4>(blocks, Q2_0::kBytes)), kLane / 4 * 2));
+  }
+};
+
+template <>
+struct Panels<TQ2_0> : TwoBitPanels {
+  static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
+    Panel panel;
+#pragma GCC unroll 4
+    for (int word = 0; word < 4; ++word) panel.codes[word] = bit_pairs(block, index, word);
+    return scaled(panel, repeated_half(block + 64));
+  }
+};
+
+template <>
+struct Panels<TQ1_0> : TwoBitPanels {
+  static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
+    using Pairs = Vector<uint16_t, 2 * kLanes>;
+    const Bits run = kLane + index * kLanes, early = load_runs<32>(block, 0), late = load_runs<32>(block + 20, 0);
+    Panel panel;
+#pragma GCC unroll 4
+    for (int word = 0; word < 4; ++word) {
+      const Bits source = run < 10 ? run % 2 * 4 + word : run < 15 ? Bits{} + kLanes + 3 + word : Bits{} + kLanes + 7;
+      const Bits place = run < 10 ? run / 2 : run < 15 ? run - 10 : Bits{} + word;
+      const Pairs bytes = Pairs(__builtin_shuffle(early, late, source));
+      const Pairs power = Pairs(__builtin_shuffle(Bits{1, 3, 9, 27, 81}, place) * 0x10001);
+      panel.codes[word] = Bits((bytes * power & 0xFF) * 3 >> 8 | (((bytes >> 8) * power & 0xFF) * 3 & 0x300));
+    }
+    return scaled(panel, repeated_half(block + 52));
+  }
+};
+
 struct LevelPanels {
   static constexpr int kCodeBits = kSignedCodes;
   static constexpr bool kOffset = false;
@@ -90,6 +146,26 @@ struct Panels<MXFP4> : LevelPanels {
     const Bits exponent = __builtin_shuffle(widened(load_words(blocks, MXFP4::kBytes)), kLane & ~1) & 0xFF;
     const Floats scale = Floats(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
     return of(Table{kLevelsMXFP4Low, kLevelsMXFP4High}, blocks + 1, MXFP4::kBytes, scale);
+  }
+};
+
+template <>
+struct Panels<NVFP4> : LevelPanels {
+  static STRATA_DEVICE Panel decode(const uint8_t* span, int index) {
+    constexpr int kBlocks = kLanes / 4, kBytes = NVFP4::kBytes;
+    const uint8_t* const blocks = span + index * kBlocks * kBytes;
+    const Bits early = load_runs<32>(blocks + 4, kBytes),
+               late = load_runs<32>(blocks + 4 + kBlocks / 2 * kBytes, kBytes);
+    Panel panel;
+#pragma GCC unroll 4
+    for (int word = 0; word < 4; ++word) {
+      const Bits nibbles = __builtin_shuffle(early, late, 2 * kLane + word % 2) >> word / 2 * 4 & kNibbles;
+      panel.codes[word] = look_up(Table{kLevelsMXFP4Low, kLevelsMXFP4High}, nibbles);
+    }
+    const Bits stored = __builtin_shuffle(widened(load_words<kBlocks>(blocks, kBytes)), kLane / 2) >> kLane % 2 * 8;
+    const Bits size = (stored & 0xFF) == 0x7F ? 0 : stored & 0x7F;
+    panel.scale = size < 8 ? to_floats(size) * 0x1p-10f : Floats((size << 20) + (119 << 23));
+    return panel;
   }
 };
 

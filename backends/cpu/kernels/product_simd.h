@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "kernels/panels_i.h"
 #include "kernels/panels_k.h"
 #include "kernels/panels_simple.h"
 #include "kernels/product_walk.h"
@@ -83,10 +84,11 @@ void multiply_window(const ops::Activations& input, const Tile& tile) {
   using Input = typename Steps::Input;
   constexpr int kStepBytes = row_bytes<Type>(Steps::kColumns);
   const int steps = input.width / Steps::kColumns, tail_bytes = row_bytes<Type>(input.width % Steps::kColumns);
+  const int tail_runs = input.width % kSpan / kRun;
   const int tokens = MostTokens == 1 ? 1 : tile.tokens;
 
-  // A row's ragged end is copied, so that nothing beyond it is read. The padding meets inputs of zero, and in every
-  // type it decodes to ordinary numbers; zero bytes would give MXFP4 a subnormal scale, which is slow.
+  // A row's ragged end is read with the start of the next row, whose lanes are left out. Near the tile's end it is
+  // copied, and padded with what decodes to ordinary numbers: zeros would give MXFP4 a subnormal scale, which is slow.
   uint8_t weights_tail[kStepBytes];
   std::fill_n(weights_tail, kStepBytes, 0x3C);
   Input tails[MostTokens];
@@ -98,26 +100,33 @@ void multiply_window(const ops::Activations& input, const Tile& tile) {
 
   const uint8_t* weights = tile.weights;
   const int64_t bytes = int64_t(tile.rows) * row_bytes<Type>(input.width), ahead = std::min(bytes, kPrefetchBytes);
-  const uint8_t* const last_prefetching = weights + (bytes - ahead);
+  const uint8_t *const end = weights + bytes, *const last_prefetching = end - ahead;
   prefetch(weights, ahead);
   for (int row = 0; row < tile.rows; ++row) {
     Floats sums[MostTokens] = {};
-    const auto add_step = [&](const uint8_t* source, auto input_of) __attribute__((always_inline)) {
+    const auto add_step = [&](const uint8_t* source, auto add) __attribute__((always_inline)) {
 #pragma GCC unroll 2
       for (int piece = 0; piece < Steps::kPieces; ++piece) {
         const auto decoded = Steps::decode(source, piece);
 #pragma GCC unroll 8
         for (int t = 0; t < MostTokens; ++t)
-          if (t < tokens) sums[t] = Steps::add(sums[t], decoded, *input_of(t), piece);
+          if (t < tokens) sums[t] = add(t, decoded, piece);
       }
     };
     for (int step = 0; step < steps; ++step, weights += kStepBytes) {
       if (weights < last_prefetching) prefetch(weights + kPrefetchBytes, kStepBytes);
-      add_step(weights, [&](int t) { return rows[t] + step; });
+      add_step(weights, [&](int t, const auto& decoded, int piece) {
+        return Steps::add(sums[t], decoded, rows[t][step], piece);
+      });
     }
     if (Type::kWeights < Steps::kColumns && tail_bytes) {
-      std::memcpy(weights_tail, weights, tail_bytes);
-      add_step(weights_tail, [&](int t) { return tails + t; });
+      if (weights < last_prefetching) prefetch(weights + kPrefetchBytes, tail_bytes);
+      const bool is_copied = kIsFloat<Type> || end - weights < kStepBytes;
+      if (is_copied) std::memcpy(weights_tail, weights, tail_bytes);
+      add_step(is_copied ? weights_tail : weights, [&](int t, const auto& decoded, int piece) {
+        const Floats sum = Steps::add(sums[t], decoded, tails[t], piece);
+        return kIsFloat<Type> ? sum : Ints(kLane) + piece * kLanes < tail_runs ? sum : sums[t];
+      });
       weights += tail_bytes;
     }
 #pragma GCC unroll 8
