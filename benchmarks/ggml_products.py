@@ -1,6 +1,7 @@
-"""Times ggml's CUDA products through its C interface."""
+"""Times ggml's products through its C interface."""
 
 import ctypes
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,10 +18,12 @@ class _Arena(ctypes.Structure):
 
 
 class Ggml:
-    def __init__(self, libraries: Path) -> None:
+    def __init__(self, libraries: Path, backend: str) -> None:
         ctypes.CDLL(str(libraries / "libggml-base.so"), ctypes.RTLD_GLOBAL)
-        self._library = ctypes.CDLL(str(libraries / "libggml-cuda.so"))
-        self._backend = self._call("backend_cuda_init", 0)
+        self._library = ctypes.CDLL(str(libraries / f"libggml-{backend}.so"))
+        self._backend = self._call(f"backend_{backend}_init", 0)
+        if backend == "cpu":
+            self._call("backend_cpu_set_n_threads", self._backend, int(os.environ["STRATA_THREADS"]))
 
     def _call(self, name: str, *arguments: Any) -> int:
         """Every argument that is used here, pointer or integer, travels in a 64-bit register."""

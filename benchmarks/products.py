@@ -1,9 +1,11 @@
-"""Time one token's products for each weight type, beside ggml's CUDA kernels, with the weights rotated past the L2.
+"""Time one token's products for each weight type, beside ggml's kernels, with the weights rotated past the caches.
 
 A time is that of a whole graph of products, divided by their number. It includes quantising the input on both sides.
+On the CPU, ggml's weights stay in their blocks. llama.cpp repacks some types, and is faster than this shows for those.
 """
 
 import argparse
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ from strata_core.backend.products import allocate_activations, products
 from strata_core.backend.registry import open_backend
 from strata_core.weights.reference import random_blocks
 from strata_core.weights.types import TYPES, QuantType
+from strata_cpu.probe import usable_cores
 
 ROTATED_BYTES = 200 << 20  # four times an H100's L2
 NOT_IN_GGML_CUDA = ("TQ1_0", "TQ2_0")
@@ -90,7 +93,7 @@ def measure(backend: str, ggml: Ggml | None, kind: QuantType, shape: Shape) -> s
     x, copies = rng.standard_normal((shape.inputs, shape.columns), np.float32), max(4, ROTATED_BYTES // blocks.nbytes)
     with ExitStack() as stack:
         calls = [stack.enter_context(our_products(backend, kind, blocks, x, copies))]
-        if ggml and kind.name not in NOT_IN_GGML_CUDA:
+        if ggml and (backend == "cpu" or kind.name not in NOT_IN_GGML_CUDA):
             calls.append(stack.enter_context(ggml.products(kind.id, blocks, x, copies)))
         ours, *theirs = (seconds / copies for seconds in median_seconds(*calls))
     return f"{ours * 1e6:.1f}" + "".join(f" ({time / ours:.2f}x)" for time in theirs)
@@ -99,11 +102,12 @@ def measure(backend: str, ggml: Ggml | None, kind: QuantType, shape: Shape) -> s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="cuda")
-    parser.add_argument("--llama-libraries", type=Path, help="the folder of libggml-cuda.so")
+    parser.add_argument("--llama-libraries", type=Path, help="the folder of libggml-base.so")
     parser.add_argument("--types", nargs="+", default=list(TYPES), choices=TYPES)
     parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=SHAPES)
     arguments = parser.parse_args()
-    ggml = arguments.llama_libraries and Ggml(arguments.llama_libraries)
+    os.environ.setdefault("STRATA_THREADS", str(usable_cores()))
+    ggml = arguments.llama_libraries and Ggml(arguments.llama_libraries, arguments.backend)
     print("Microseconds, and in brackets ggml's time over ours\n")
     print(f"| Type | {' | '.join(arguments.shapes)} |\n|---|{'--:|' * len(arguments.shapes)}")
     for name in arguments.types:
