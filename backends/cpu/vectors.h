@@ -145,28 +145,48 @@ STRATA_DEVICE Bits load_fields(const uint8_t* source, Bits which) {
   return words >> which * Width % 32 & ~0u >> (32 - Width);
 }
 
-#ifdef STRATA_AVX2
-// Each half of each lane is an index, and gets its entry. The table has one more than it needs, for a gather to read.
+// The same for a single lane, so that one formula can serve both.
+template <int Count, int Width>
+STRATA_DEVICE uint32_t load_fields(const uint8_t* source, int which) {
+  source += which * Width / 8;
+  if constexpr (Width <= 8) return *source >> which * Width % 8 & ((1 << Width) - 1);
+  return Width == 16 ? load<uint16_t>(source) : load<uint32_t>(source);
+}
+
+// Each half of each lane gets an entry of the table, which has one more than it needs, for wide loads to reach into.
+// `indices(lane)` gives a lane's two indices in its halves, where `lane` may be a number or a vector of them.
+#ifdef STRATA_AVX512
 template <int Entries>
-STRATA_DEVICE Bits look_up_halves(const uint16_t* table, Bits indices) {
-  const auto gather = [&](Bits places) {
-#ifdef STRATA_AVX512
-    return Bits(_mm512_i32gather_epi32(__m512i(places), table, 2));
-#else
-    return Bits(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(places), 2));
-#endif
+STRATA_DEVICE __m512i search_halves(const uint16_t* table, __m512i indices) {
+  if constexpr (Entries == 64)
+    return _mm512_permutex2var_epi16(load<__m512i>(table), indices, load<__m512i>(table + 32));
+  else
+    return _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices, _mm512_set1_epi16(Entries / 2)),
+                                   search_halves<Entries / 2>(table, indices),
+                                   search_halves<Entries / 2>(table + Entries / 2, indices));
+}
+
+template <int Entries, class Indices>
+STRATA_DEVICE Bits look_up_halves(const uint16_t* table, Indices indices) {
+  const Bits both = indices(kLane);
+  if constexpr (Entries <= 1024) return Bits(search_halves<Entries>(table, __m512i(both)));  // as measured on Zen 5
+  const auto gather = [&](Bits places) { return Bits(_mm512_i32gather_epi32(__m512i(places), table, 2)); };
+  return (gather(both & 0xFFFF) & 0xFFFF) | gather(both >> 16) << 16;
+}
+#elif defined(STRATA_AVX2)
+// Many of these processors gather more slowly than they load one by one.
+template <int Entries, class Indices>
+STRATA_DEVICE Bits look_up_halves(const uint16_t* table, Indices indices) {
+  const auto four_lanes = [&](int first) __attribute__((always_inline)) {
+    const auto entry = [&](int i) __attribute__((always_inline)) {
+      return table + (indices(first + i / 2) >> i % 2 * 16 & 0xFFFF);
+    };
+    auto found = Vector<uint16_t, 8>(_mm_cvtsi32_si128(load<int>(entry(0))));
+#pragma GCC unroll 7
+    for (int i = 1; i < 8; ++i) found[i] = *entry(i);
+    return __m128i(found);
   };
-#ifdef STRATA_AVX512
-  // One permutation searches 64 entries, and on Zen 5 a tree of up to 16 beats the gathers.
-  if constexpr (Entries == 64) {
-    return Bits(_mm512_permutex2var_epi16(load<__m512i>(table), __m512i(indices), load<__m512i>(table + 32)));
-  } else if constexpr (Entries <= 1024) {
-    const __mmask32 is_late = _mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(Entries / 2));
-    return Bits(_mm512_mask_blend_epi16(is_late, __m512i(look_up_halves<Entries / 2>(table, indices)),
-                                        __m512i(look_up_halves<Entries / 2>(table + Entries / 2, indices))));
-  }
-#endif
-  return (gather(indices & 0xFFFF) & 0xFFFF) | gather(indices >> 16) << 16;
+  return Bits(_mm256_set_m128i(four_lanes(4), four_lanes(0)));
 }
 #endif
 

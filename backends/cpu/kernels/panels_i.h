@@ -1,4 +1,4 @@
-// Panels of the types that types/i_quants.h describes. Without AVX2's gather they keep the shared decoder.
+// Panels of the types that types/i_quants.h describes. Without AVX2's byte shuffles they keep the shared decoder.
 //
 // A codebook has few distinct values, so its entries are packed into 16 bits as ranks. A lane then looks up two at
 // once, and so it holds their indices, and their signs, one in each of its halves.
@@ -31,9 +31,11 @@ struct alignas(sizeof(Bits)) PackedCodebook {
         codes[word][nibble] = ranked[(nibble >> word * kRankBits) % (1 << kRankBits)];
   }
 
-  // Entries of four weights take two calls: the first for words 0 and 2, and the second for words 1 and 3.
-  STRATA_DEVICE void fill(Panel& panel, Bits indices, int first_word = 0) const {
-    const Bits found = look_up_halves<Entries>(entries, indices);
+  // `indices(run)` gives two for a run of the block, or for a vector of runs. Entries of four weights take two calls:
+  // the first for words 0 and 2, and the second for words 1 and 3.
+  template <class Indices>
+  STRATA_DEVICE void fill(Panel& panel, int index, Indices indices, int first_word = 0) const {
+    const Bits found = look_up_halves<Entries>(entries, [&](auto lane) { return indices(lane + index * kLanes); });
 #pragma GCC unroll 2
     for (int half = 0; half < 2; ++half) {
       const Bits twice = pick_in_lanes(found, 0x01010000 + 2 * half * kEachByte);
@@ -52,15 +54,22 @@ constexpr PackedCodebook kPacked(Codebook, Factor, ZeroCode);
 constexpr uint32_t kEachHalf = 0x00010001;
 
 // The lowest two fields of Width bits, one to each half.
-template <int Width, int Stride = Width>
-STRATA_DEVICE Bits to_halves(Bits bits) {
+template <int Width, int Stride = Width, class Lanes>
+STRATA_DEVICE Lanes to_halves(Lanes bits) {
   constexpr uint32_t kField = (1 << Width) - 1;
   return (bits & kField) | (bits << (16 - Stride) & kField << 16);
 }
 
 // The two bytes that each run has of an array.
-STRATA_DEVICE Bits two_bytes(const uint8_t* bytes, int index) {
-  return to_halves<8>(widened(load<Halves>(bytes + index * sizeof(Halves))));
+template <class Run>
+STRATA_DEVICE auto two_bytes(const uint8_t* bytes, Run run) {
+  return to_halves<8>(load_fields<16, 16>(bytes, run));
+}
+
+// Of the four that each has, the first and third, or the second and fourth.
+template <class Run>
+STRATA_DEVICE auto alternate_bytes(const uint8_t* bytes, Run run, int first) {
+  return load_fields<16, 32>(bytes, run) >> 8 * first & 255 * kEachHalf;
 }
 
 STRATA_DEVICE Bits with_even_signs(Bits sevens) {
@@ -77,10 +86,10 @@ struct SignedPanels {
 
   // Each half of `signs` has a byte of them. `indices` are as PackedCodebook::fill takes them, in turn.
   template <const auto& Codebook, class... Indices>
-  static STRATA_DEVICE Panel of(Floats scale, Bits signs, Indices... indices) {
+  static STRATA_DEVICE Panel of(int index, Floats scale, Bits signs, Indices... indices) {
     Panel panel;
     int call = 0;
-    (kPacked<Codebook, kZeroCode>.fill(panel, indices, call++), ...);
+    (kPacked<Codebook, kZeroCode>.fill(panel, index, indices, call++), ...);
 #pragma GCC unroll 4
     for (int word = 0; word < 4; ++word) {
       const Bytes sign = Bytes(pick_in_lanes(signs, word / 2 * 2 * kEachByte) & 0x08040201u << word % 2 * 4);
@@ -98,51 +107,57 @@ struct SignedPanels {
 template <>
 struct Panels<IQ2_XXS> : SignedPanels {
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
-    const Bits body = load<Bits>(block + 2 + index * sizeof(Bits)), rest = __builtin_shuffle(body, kLane | 1);
-    const Bits indices = to_halves<8>(__builtin_shuffle(body, kLane & ~1) >> kLane % 2 * 16);
-    return of<kCodebookIQ2_XXS>(repeated_half(block) * 0.125f * odd_scales(rest >> 28), signs_in(rest), indices);
+    const Bits rest = __builtin_shuffle(load<Bits>(block + 2 + index * sizeof(Bits)), kLane | 1);
+    const Floats scale = repeated_half(block) * 0.125f * odd_scales(rest >> 28);
+    const auto indices = [&](auto run) { return to_halves<8>(load_fields<32, 16>(block + 2, run / 2 * 4 + run % 2)); };
+    return of<kCodebookIQ2_XXS>(index, scale, signs_in(rest), indices);
   }
 };
 
 template <>
 struct Panels<IQ2_XS> : SignedPanels {
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
-    const Bits body = load<Bits>(block + 2 + index * sizeof(Bits));
-    const Floats scale =
-        repeated_half(block) * 0.125f * odd_scales(load_fields<16, 4>(block + 66, kLane + index * kLanes));
-    return of<kCodebookIQ2_XS>(scale, with_even_signs(body >> 9 & 127 * kEachHalf), body & 511 * kEachHalf);
+    const Bits signs = with_even_signs(load<Bits>(block + 2 + index * sizeof(Bits)) >> 9 & 127 * kEachHalf);
+    const Bits stored = load_fields<16, 4>(block + 66, kLane + index * kLanes);
+    const auto indices = [&](auto run) { return load_fields<16, 32>(block + 2, run) & 511 * kEachHalf; };
+    return of<kCodebookIQ2_XS>(index, repeated_half(block) * 0.125f * odd_scales(stored), signs, indices);
   }
 };
 
 template <>
 struct Panels<IQ2_S> : SignedPanels {
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
-    const Bits run = kLane + index * kLanes, high = to_halves<2>(load_fields<16, 4>(block + 66, run));
-    const Floats scale = repeated_half(block) * 0.125f * odd_scales(load_fields<16, 4>(block + 74, run));
-    return of<kCodebookIQ2_S>(scale, two_bytes(block + 34, index), two_bytes(block + 2, index) | high << 8);
+    const Bits runs = kLane + index * kLanes;
+    const Floats scale = repeated_half(block) * 0.125f * odd_scales(load_fields<16, 4>(block + 74, runs));
+    const auto indices = [&](auto run) {
+      return two_bytes(block + 2, run) | to_halves<2>(load_fields<16, 4>(block + 66, run)) << 8;
+    };
+    return of<kCodebookIQ2_S>(index, scale, two_bytes(block + 34, runs), indices);
   }
 };
 
 template <>
 struct Panels<IQ3_XXS> : SignedPanels {
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
-    const Bits low = load<Bits>(block + 2 + index * sizeof(Bits));
     const Bits rest = load_fields<8, 32>(block + 66, kLane / 2 + index * kPanelUnits);
     const Floats scale = repeated_half(block) * 0.25f * odd_scales(rest >> 28);
-    return of<kCodebookIQ3_XXS>(scale, signs_in(rest), low & 255 * kEachHalf, low >> 8 & 255 * kEachHalf);
+    const auto indices = [&](int first) { return [=](auto run) { return alternate_bytes(block + 2, run, first); }; };
+    return of<kCodebookIQ3_XXS>(index, scale, signs_in(rest), indices(0), indices(1));
   }
 };
 
 template <>
 struct Panels<IQ3_S> : SignedPanels {
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
-    const Bits run = kLane + index * kLanes, low = load<Bits>(block + 2 + index * sizeof(Bits));
-    const Bits high = to_halves<2>(load_fields<16, 4>(block + 66, run));
-    const auto indices = [&](int odd) {
-      return (low >> 8 * odd & 255 * kEachHalf) | (high << (8 - odd) & kEachHalf << 8);
+    const Bits runs = kLane + index * kLanes;
+    const Floats scale = repeated_half(block) * odd_scales(load_fields<8, 4>(block + 106, runs / 2));
+    const auto indices = [&](int first) {
+      return [=](auto run) {
+        return alternate_bytes(block + 2, run, first) | to_halves<1, 2>(load_fields<16, 4>(block + 66, run) >> first)
+                                                            << 8;
+      };
     };
-    const Floats scale = repeated_half(block) * odd_scales(load_fields<8, 4>(block + 106, run / 2));
-    return of<kCodebookIQ3_S>(scale, two_bytes(block + 74, index), indices(0), indices(1));
+    return of<kCodebookIQ3_S>(index, scale, two_bytes(block + 74, runs), indices(0), indices(1));
   }
 };
 
@@ -152,9 +167,12 @@ struct Panels<IQ1_S> {
   static constexpr bool kOffset = true;
 
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
-    const Bits rest = load_fields<8, 16>(block + 34, kLane / 2 + index * kPanelUnits);
+    const auto rest_of = [&](auto run) { return load_fields<8, 16>(block + 34, run / 2); };
     Panel panel;
-    kPacked<kCodebookIQ1_S, 1>.fill(panel, two_bytes(block + 2, index) | to_halves<3>(rest >> kLane % 2 * 6) << 8);
+    kPacked<kCodebookIQ1_S, 1>.fill(panel, index, [&](auto run) {
+      return two_bytes(block + 2, run) | to_halves<3>(rest_of(run) >> run % 2 * 6) << 8;
+    });
+    const Bits rest = rest_of(kLane + index * kLanes);
     panel.scale = repeated_half(block) * odd_scales(rest >> 12 & 7);
     panel.offset = panel.scale * (rest < 0x8000 ? repeated(-0.875f) : repeated(-1.125f));
     return panel;
@@ -167,13 +185,15 @@ struct Panels<IQ1_M> {
   static constexpr bool kOffset = true;
 
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
-    const Bits run = kLane + index * kLanes, high = load_signed_bytes(block + 32 + index * kLanes);
+    const Bits runs = kLane + index * kLanes, high = load_fields<16, 8>(block + 32, runs);
     Panel panel;
-    kPacked<kCodebookIQ1_S, 8, 8>.fill(panel, two_bytes(block, index) | to_halves<3, 4>(high) << 8);
+    kPacked<kCodebookIQ1_S, 8, 8>.fill(panel, index, [&](auto run) {
+      return two_bytes(block, run) | to_halves<3, 4>(load_fields<16, 8>(block + 32, run)) << 8;
+    });
 #pragma GCC unroll 4
     for (int word = 0; word < 4; ++word)
       panel.codes[word] |= (high & 8 << word / 2 * 4) == 0 ? Bits{} + 2 * kEachByte : Bits{};
-    const Bits stored = load_fields<4, 16>(block + 48, run / 4) >> run % 4 * 3 & 7;
+    const Bits stored = load_fields<4, 16>(block + 48, runs / 4) >> runs % 4 * 3 & 7;
     panel.scale = IQ1_M::eighth_of_d(ExactBlock{block}) * odd_scales(stored);
     panel.offset = -9 * panel.scale;
     return panel;
