@@ -20,14 +20,15 @@ def main() -> None:
     parser.add_argument("model", nargs="?", help="default: a small Granite")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--expert-cache", default="auto")
+    parser.add_argument("--drafts", nargs="+", choices=DRAFTS, default=["off", "lookup"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=256)
     arguments = parser.parse_args()
     prompt, path = TASK.format(inspect.getsource(textwrap.dedent)), arguments.model or default_model()
 
-    speeds: dict[str, list[float]] = {draft: [] for draft in DRAFTS}
+    speeds: dict[str, list[float]] = {draft: [] for draft in arguments.drafts}
     answers, counts = set[tuple[int, ...]](), dict[str, str]()
-    for draft in DRAFTS * arguments.rounds:
+    for draft in arguments.drafts * arguments.rounds:
         with strata.load(path, arguments.backend, arguments.expert_cache, draft=draft)._session as model:
             ids, stop_ids = chat_ids(model.metadata, model.tokenizer, prompt), model.tokenizer.stop_ids
             tokens = model.continuation(ids, arguments.tokens, Sampling(), stop_ids)
@@ -39,7 +40,7 @@ def main() -> None:
     print("| `--draft` | Steps | Guesses right | Tokens a second |\n|---|--:|--:|--:|")
     for draft, rates in speeds.items():
         print(f"| {draft} | {counts[draft]} | {statistics.median(rates):.1f} ({min(rates):.1f} to {max(rates):.1f}) |")
-    print(f"\n{len(answers)} distinct answer(s) in {len(DRAFTS) * arguments.rounds} runs")
+    print(f"\n{len(answers)} distinct answer(s) in {len(speeds) * arguments.rounds} runs")
 
 
 if __name__ == "__main__":
