@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -96,3 +98,26 @@ def test_a_forked_child_can_use_and_close_what_it_inherited(monkeypatch):
             linear.close()
             os._exit(0 if is_right else 1)
         assert os.waitpid(child, 0)[1] == 0
+
+
+RETURNED = """
+import re
+import numpy as np
+from strata_core.backend.registry import open_backend
+
+def resident():
+    return int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
+
+np.empty(30 << 20, np.uint8)  # once it has freed this, glibc serves smaller requests from its heap
+block = np.ones(8 << 20, np.uint8)
+with open_backend("cpu") as backend:
+    for _ in range(8):
+        backend.memory.place(block, "weights")
+    later = block.copy()  # which keeps the heap from shrinking
+    before = resident()
+print(before - resident())
+"""
+
+
+def test_closing_gives_host_memory_back_to_the_system():
+    assert int(subprocess.check_output([sys.executable, "-c", RETURNED])) >= 60

@@ -187,3 +187,5 @@ class Memory:
             if registered:
                 with suppress(RuntimeError):
                     self._runtime.unregister_host(shard.address)
+        with suppress(AttributeError):  # glibc alone has this, and without it keeps what is freed for this process
+            ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
