@@ -24,8 +24,9 @@ SETTLING, TOKENS = 200, 32
 def charges(kernels: list[tuple[str, float, float]]) -> dict[str, float]:
     """Milliseconds in all, from each kernel's name, start and end in microseconds."""
     by_role, last_end, last_role = defaultdict(list), kernels[0][1], ""
-    is_shared = any("Delegate" in name for name, _, _ in kernels)
+    is_shared = False  # of the current layer, since some steps go without a share
     for name, start, end in kernels:
+        is_shared = "Delegate" in name or (is_shared and "Resolve" not in name)
         if "PullKernel" in name and is_shared:
             by_role["beside"].append(end - max(start, last_end))
             continue
