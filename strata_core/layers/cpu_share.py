@@ -119,12 +119,12 @@ class CpuShare:
             return True
 
         self._cache.main.synchronise()  # refills are no part of the step's time
-        start = perf_counter()
+        start, idle = perf_counter(), 0.0 if is_recorded else balance.idle_seconds(kind)
         if share := is_recorded and balance.window_share(kind):
             step = self._run_shared(steps, operations, shape, share)
         else:
             # Recording takes as long as several tokens, which a share that gained nothing would never repay.
-            idle, step = not is_recorded and balance.idle_seconds(kind), steps.get(operations, *shape)
+            step = steps.get(operations, *shape)
             step.run(partial(self._record_part, steps, operations, shape, idle) if idle else None)
         seconds, errands = perf_counter() - start, Errands(*self._host.doorbell.take_totals())
         before, self._misses = self._misses, self._cache.window_misses()
@@ -132,7 +132,9 @@ class CpuShare:
             balance.saw_stall(seconds)
             return False
         if before is not None:
-            is_usual = step.is_warm and is_recorded == steps.has(*shape, variant=True)  # the last part may run over
+            # Recording may outlast the device in its last piece, and in any piece if it overlaps just one segment.
+            ran_over = not is_recorded and (steps.has(*shape, variant=True) or bool(idle and step.segments > 1))
+            is_usual = step.is_warm and not ran_over
             balance.saw_step(kind, self._misses - before, seconds if is_usual else None, errands if share else None)
         return True
 

@@ -124,6 +124,19 @@ def test_auto_records_its_step_while_the_device_runs_plain_ones(gpu, tmp_path, s
     assert not errors[:operations].any() and 0 < errors.max() < TOLERANCE
 
 
+def test_recording_is_not_taken_for_a_plain_steps_time(gpu, tmp_path, settings, monkeypatch):
+    """A profile gives the host a turn in each layer, and then little of the step is left to hide the recording."""
+    settings(CPU_SHARE="auto")
+    make_auto_share(monkeypatch)
+    monkeypatch.setattr(Balance, "idle_seconds", lambda *_: 1e-9)
+    seen, path = [], write_model(tmp_path / "m.gguf", layers=1)
+    monkeypatch.setattr(Balance, "saw_step", lambda _, kind, misses, seconds, errands: seen.append(seconds))
+    with strata.load(path, gpu, 5, 64, expert_profile=tmp_path / "profile") as model:
+        for token in range(6):
+            model._session.context.window([token])
+    assert seen == [None] * 5
+
+
 def test_a_step_that_is_half_recorded_does_not_outlast_the_model(gpu, tmp_path, settings, monkeypatch):
     settings(CPU_SHARE="auto")
     make_auto_share(monkeypatch)
