@@ -70,6 +70,8 @@ def backend_name(request, monkeypatch):
     name, _, width = request.param.partition(":")
     if width:
         monkeypatch.setenv("STRATA_SUBGROUP", width)
+    if name == "sycl":  # the processor's table turns them off, but here it stands in for a GPU
+        monkeypatch.setenv("STRATA_GRAPHS", "1")
     return name
 
 

@@ -68,6 +68,7 @@ def test_gfx1151_table_and_its_switch(settings, name):
         ("intel_gpu_acm_g10", "xe_hpg", "sycl"),
         ("bmg-g21", "xe2", "sycl"),
         ("intel_gpu_pvc", None, "sycl"),
+        ("spir64", "spir64", "sycl"),
         ("x86_64", None, "cpu"),
         ("aarch64", None, "cpu"),
         ("generic", None, None),
