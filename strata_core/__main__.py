@@ -1,8 +1,15 @@
-"""`python -m strata_core` is the `strata` command."""
+"""The `strata` command, which is also `python -m strata_core`."""
 
 import sys
 
-from strata_core.cli.main import main
+
+def main() -> int:
+    try:
+        from strata_core.cli.main import main as run  # Ctrl-C may come while it is imported
+    except KeyboardInterrupt:
+        return 130
+    return run()
+
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -237,8 +237,9 @@ def test_ctrl_c_and_a_closed_pipe_are_quiet(model, bare_model, ending):
         assert process.stderr.read().splitlines()[1:] == []  # after the plan
 
 
-def test_ctrl_c_while_the_libraries_load_is_quiet(tmp_path):
-    (tmp_path / "numpy.py").write_text("raise KeyboardInterrupt")
+@pytest.mark.parametrize("library", ["argparse", "numpy"])
+def test_ctrl_c_while_the_libraries_load_is_quiet(tmp_path, library):
+    (tmp_path / f"{library}.py").write_text("raise KeyboardInterrupt")
     process = start("doctor", PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))
     assert (process.communicate(), process.returncode) == ((b"", b""), 130)
 
