@@ -98,6 +98,9 @@ DECLARED = (
     Tunable("RING_THREADS", Integer(1, 64), "Host threads that fill the pinned ring."),
     Tunable("PULL_BLOCKS", Integer(1, 256), "Blocks that pull misses over the link."),
     Tunable("PROMPT_WAVE", Integer(1, 256), "Most experts in one batch of a staged prompt's misses."),
+    Tunable(
+        "PROMPT_GUESS_MIB", Integer(0, 1024), "Of a layer's likely misses, what a staged prompt brings before routing."
+    ),
     Tunable("PROMPT_CHUNK", Integer(8, 32768), "Most tokens of a prompt that `--prefill auto` reads at a time."),
     Tunable(
         "PREFILL_STREAM_MIN",

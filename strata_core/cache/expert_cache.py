@@ -152,12 +152,13 @@ class ExpertCache:
     def prompt_passes(self, routing: Routing, in_order: bool, taker: Taker | None) -> Iterator[Pass]:
         """Unless the cache is fixed, `main` must run them as they come. `in_order` promises every layer in turn."""
         layer, slots, statistics = routing.layer, 0, 0
+        following = layer + 1 if in_order and layer + 1 in self._pools else None
         if self.is_fixed:
             waves, statistics = iter([ops.Wave(0, self._experts.count)]), self._statistics[layer]
         elif in_order and not self._host_cache and routing.tokens >= self._settings.integer("PREFILL_STREAM_MIN"):
-            waves, slots = self._walk.streamed(layer, layer + 1 if layer + 1 in self._pools else None), self._walk.slots
+            waves, slots = self._walk.streamed(layer, following), self._walk.slots
         else:
-            waves, slots = self._walk.staged(layer, routing.ids, routing.pairs, taker), self._walk.slots
+            waves, slots = self._walk.staged(layer, following, routing.ids, routing.pairs, taker), self._walk.slots
         for wave in waves:
             size = wave.last - wave.first if self._settings.flag("PREFILL_GROUP_GATHER") else 1
             for first in range(wave.first, wave.last, size):

@@ -24,6 +24,10 @@ class Loan:
     def lent(self) -> Indices:
         return self._coldest[: self._lent]
 
+    def places(self, layer: int) -> Indices:
+        """A copy of each expert's slot, or -1."""
+        return np.array(self.slot_of[self.pool.row(layer)])
+
     def borrow(self, most: int, layers_at_once: int) -> None:
         """Enough slots for all that any layer lacks, that many times over, up to `most`. None may be in use."""
         if self.pool.plan.slots == self.slot_of.size:

@@ -2,14 +2,15 @@
 
 A layer's missing experts go through borrowed slots in batches: one crosses the link while the one before is computed.
 
-- A *staged* walk waits for the router, and brings only what it chose. The first batch has the residents, and so
-  nothing to wait for.
+- A *staged* walk waits for the router, and brings what it chose. The link would be idle until then, so it brings a
+  guess: the missing experts that earlier prompts used most. The first batch has those and the residents.
 - A *streamed* walk brings every missing expert, chosen or not. It need not wait for the router, so a layer's first
   batch crosses the link during the layer before.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,9 +22,11 @@ from strata_core.cache.loan import Loan
 from strata_core.cache.plan import Indices
 from strata_core.cache.pool import Pool
 from strata_core.cache.sources import Source
+from strata_core.sizes import MIB
 
 # The most of a pool that each walk borrows. A slot that is lent costs a hit now, and its refill later.
 _STAGED_SHARE, _STREAMED_SHARE = 0.25, 0.9
+_DEMAND_MEMORY = 0.75  # from one staged chunk to the next
 
 # Given each pair's expert, and the missing experts and their uses, busiest first: how many of the last it takes.
 Taker = Callable[[Indices, Indices, Indices], int]
@@ -47,58 +50,93 @@ class Walk:
     def __init__(self, backend: Backend, pools: dict[int, Pool], source: Source, main: Queue, link: Queue) -> None:
         self._memory, self._pools, self._source, self._main, self._link = backend.memory, pools, source, main, link
         self._batch_size = backend.settings.integer("PROMPT_WAVE")
+        self._guess_bytes = backend.settings.integer("PROMPT_GUESS_MIB") * MIB
         self._lru = backend.settings.text("CACHE_POLICY") == "lru"
         self._experts = next(iter(pools.values())).shape[1]
         self._table = self._memory.allocate(2 * 4 * self._experts, "cache records")
         self._ahead: _Visit | None = None  # the next layer's, whose first batch is on its way
+        self._guess: _Batch | None = None  # at the next layer's routing, also on its way
+        # Square roots of an expert's tokens, since one that every prompt uses is a better guess than one's favourite.
+        self._demand = {layer: np.zeros(self._experts) for layer in pools}
         self.slots = self._table + 4 * self._experts  # on the device, for the layer whose waves are being yielded
         self.loans: dict[Pool, Loan] = {}
         self.statistics = {layer: np.zeros(len(ops.Statistic), np.int64) for layer in pools}
 
     def forget(self) -> None:
-        self._ahead, self.loans = None, {}
+        self._ahead, self._guess, self.loans = None, None, {}
 
-    def staged(self, layer: int, ids: int, pairs: int, taker: Taker | None) -> Iterator[ops.Wave]:
-        """The caller queues each wave's work on the main queue before it asks for the next."""
-        loan = self._loan(layer)
-        loan.borrow(min(2 * self._batch_size, pairs, _most(loan, _STAGED_SHARE)), layers_at_once=1)
+    def staged(
+        self, layer: int, following: int | None, ids: int, pairs: int, taker: Taker | None
+    ) -> Iterator[ops.Wave]:
+        """The caller queues each wave's work on the main queue before it asks for the next.
+
+        If there is a `following` layer, the next call must be for that.
+        """
+        places = self._borrow_staged(layer, pairs).places(layer)
         routed = self._memory.download(ids, (pairs,), np.int32)
         uses = np.bincount(routed + 1, minlength=self._experts + 1)[1:]
+        self._demand[layer] = _DEMAND_MEMORY * self._demand[layer] + np.sqrt(uses)
         # The busiest come first, so they get the empty slots, and the batch that no copy hides is the lightest.
         chosen = np.argsort(-uses, kind="stable")[: np.count_nonzero(uses)]
+        self._count(layer, places[chosen])
+        if guess := self._guess:
+            places[guess.missing], self._guess = guess.slots, None
         if taker:
-            is_missing = loan.slot_of[loan.pool.row(layer), chosen] < 0
+            is_missing = places[chosen] < 0
             missing = chosen[is_missing]
             taken = taker(routed, missing, uses[missing])
             chosen = np.concatenate([chosen[~is_missing], missing[: len(missing) - taken]])
-            self.statistics[layer][ops.Statistic.MISSES] += taken
-        return self._waves(self._plan(layer, chosen, self._batch_size, has_head_start=False), None)
+        visit = self._plan(layer, places, chosen, self._batch_size, has_head_start=False)
+        return self._waves(visit, None if following is None else partial(self._guess_at, following, pairs))
 
     def streamed(self, layer: int, following: int | None) -> Iterator[ops.Wave]:
-        """As `staged`. The next call must be for the `following` layer."""
+        """As `staged`."""
         visit, self._ahead = self._ahead or self._plan_streamed(layer, has_head_start=False), None
-        return self._waves(visit, following)
+        return self._waves(visit, None if following is None else partial(self._start_streaming, following))
 
     def _loan(self, layer: int) -> Loan:
         if (pool := self._pools[layer]) not in self.loans:
             self.loans[pool] = Loan(pool, self._lru)
         return self.loans[pool]
 
+    def _count(self, layer: int, places: Indices) -> None:
+        hits = int(np.count_nonzero(places >= 0))
+        self.statistics[layer] += hits, len(places) - hits, 0
+
+    def _borrow_staged(self, layer: int, pairs: int) -> Loan:
+        loan = self._loan(layer)  # only the pool's first layer takes any
+        loan.borrow(min(2 * self._batch_size, pairs, _most(loan, _STAGED_SHARE)), layers_at_once=1)
+        return loan
+
+    def _guess_at(self, layer: int, pairs: int) -> _Batch | None:
+        """A guess is worth only the link's idle time, so a source that takes the host's gets none."""
+        most = self._guess_bytes // self._pools[layer].plan.slot_bytes
+        if most and not self._source.holds_up_the_host(layer):
+            loan = self._borrow_staged(layer, pairs)
+            demand, slots = self._demand[layer] * (loan.places(layer) < 0), loan.next_half()[:most]
+            likely = np.argsort(-demand, kind="stable")[: min(len(slots), np.count_nonzero(demand))]
+            self._guess = _Batch(layer, range(0), likely, slots[: len(likely)])
+        return self._guess
+
+    def _start_streaming(self, layer: int) -> _Batch:
+        self._ahead = self._plan_streamed(layer, has_head_start=True)
+        return self._ahead.batches[0]
+
     def _plan_streamed(self, layer: int, has_head_start: bool) -> _Visit:
         loan = self._loan(layer)
         loan.borrow(_most(loan, _STREAMED_SHARE), layers_at_once=2)  # only the pool's first layer takes any
-        return self._plan(layer, np.arange(self._experts), self._experts, has_head_start)
+        self._count(layer, places := loan.places(layer))
+        return self._plan(layer, places, np.arange(self._experts), self._experts, has_head_start)
 
-    def _plan(self, layer: int, chosen: Indices, batch_size: int, has_head_start: bool) -> _Visit:
+    def _plan(self, layer: int, places: Indices, chosen: Indices, batch_size: int, has_head_start: bool) -> _Visit:
         loan = self._loan(layer)
         table = np.full((2, self._experts), -1, np.int32)
-        table[1] = loan.slot_of[loan.pool.row(layer)]
-        is_resident = table[1, chosen] >= 0
-        hits, missing = chosen[is_resident], chosen[~is_resident]
-        table[0, np.concatenate([hits, missing])] = np.arange(len(chosen))
-        self.statistics[layer] += len(hits), len(missing), 0
+        table[1] = places
+        is_there = places[chosen] >= 0
+        there, missing = chosen[is_there], chosen[~is_there]
+        table[0, np.concatenate([there, missing])] = np.arange(len(chosen))
 
-        kept, first, last = loan.keep(layer, missing), 0, len(hits)
+        kept, first, last = loan.keep(layer, missing), 0, len(there)
         batches = []
         if not has_head_start or not missing.size:
             batches.append(_Batch(layer, range(last), missing[:0], missing[:0]))
@@ -111,12 +149,11 @@ class Walk:
             first = last
         return _Visit(table, batches)
 
-    def _waves(self, visit: _Visit, following: int | None) -> Iterator[ops.Wave]:
+    def _waves(self, visit: _Visit, look_ahead: Callable[[], _Batch | None] | None) -> Iterator[ops.Wave]:
         self._main.send(self._table, visit.table)
         for batch, coming in zip(visit.batches, [*visit.batches[1:], None], strict=True):
-            if coming is None and following is not None:
-                self._ahead = self._plan_streamed(following, has_head_start=True)
-                coming = self._ahead.batches[0]
+            if coming is None and look_ahead:
+                coming = look_ahead()
             self._main.follow(self._link)  # this batch has arrived
             self._link.follow(self._main)  # and the last one's slots have been read
             goes_first = coming is not None and not self._source.holds_up_the_host(coming.layer)

@@ -10,6 +10,7 @@ import pytest
 import strata_core as strata
 from strata_core.backend import operations as ops
 from strata_core.backend.queue import Queue
+from strata_core.cache.sources import MappingSource
 from support.arena import relative_error
 from support.expert_oracle import expert_sum
 from support.slots import check_slots, lent_slots
@@ -54,7 +55,7 @@ def decode(model, ids):
 def test_no_walk_grouping_refill_chunk_or_size_changes_a_bit(backend_name, model_path, settings, tiled):
     if tiled and backend_name == "cpu":
         pytest.skip("tiles are for GPUs")
-    settings(MATRIX_TILES=int(tiled))
+    settings(MATRIX_TILES=int(tiled), PROMPT_GUESS_MIB=1)
     with strata.load(model_path, backend_name, "100%", 64) as model:
         prompt, tokens = model.logits(IDS), decode(model, IDS[:3])
     for slots, walk, grouped, by_parts, registered, chunk in (
@@ -95,7 +96,7 @@ def test_every_interleaving_of_resident_and_staged_experts(backend_name, experts
 @pytest.mark.parametrize("late", ["main", "link"])
 def test_either_queue_may_be_as_late_as_the_other_lets_it(model_path, settings, monkeypatch, walk, late):
     """The late queue runs nothing until it is waited for, so a missing wait changes the result."""
-    settings(PREFILL_STREAM_MIN=WALKS[walk])
+    settings(PREFILL_STREAM_MIN=WALKS[walk], PROMPT_GUESS_MIB=1)
     with strata.load(model_path, "cpu", 20, 64) as model:
         expected = model.logits(IDS)
         cache, memory, held = model._session.network.routed.cache, model._session.backend.memory, []
@@ -177,11 +178,53 @@ def test_the_streamed_walk_copies_a_layer_before_its_router_has_run(backend_name
             assert (pull < [i for i, op in enumerate(submitted) if type(op) is ops.Route][1]) == is_ahead
 
 
+def test_a_staged_walk_brings_what_the_last_prompt_missed_before_the_router_and_only_once(
+    backend_name, model_path, settings, submitted, monkeypatch
+):
+    brought, bring = [], MappingSource.bring
+
+    def watched(source, queue, pool, layer, experts, slots):
+        is_early = sum(type(op) is ops.Route for op in submitted) <= layer
+        brought.extend((layer, expert, is_early) for expert in experts.tolist())
+        bring(source, queue, pool, layer, experts, slots)
+
+    def third_prompt(mib, registered=1):
+        settings(PROMPT_GUESS_MIB=mib, REGISTER_MAPPING=registered)
+        with strata.load(model_path, backend_name, 32, 64) as model:
+            for _ in range(3):  # the first fills the cache
+                submitted.clear(), brought.clear()
+                logits = model.logits(IDS)
+            return logits.tobytes(), model.stats, sorted(each[:2] for each in brought)
+
+    monkeypatch.setattr(MappingSource, "bring", watched)
+    plain = third_prompt(0)
+    assert brought and not any(is_early for *_, is_early in brought)
+    assert third_prompt(1, registered=0) == plain and not any(is_early for *_, is_early in brought)
+    assert third_prompt(1) == plain
+    assert {layer for layer, _, is_early in brought if is_early} == {1, 2, 3}
+
+
+@pytest.mark.parametrize("slots", [4, 9, 32, 63])
+def test_wrong_guesses_change_no_bit_and_no_slot(backend_name, model_path, settings, slots):
+    settings(PROMPT_GUESS_MIB=1, PROMPT_WAVE=3)
+    rng = np.random.default_rng(slots)
+    with (
+        strata.load(model_path, backend_name, "100%", 64) as full,
+        strata.load(model_path, backend_name, slots, 64, prefill=16) as model,
+    ):
+        for tokens in (24, 1, 3, 17, 2):
+            ids = rng.integers(256, size=tokens).tolist()
+            assert np.array_equal(model.logits(ids), full.logits(ids))
+            if tokens == 3:
+                assert np.array_equal(decode(model, ids), decode(full, ids))
+        check_slots(model)
+
+
 @pytest.mark.parametrize("walk", WALKS)
 def test_a_prompt_that_is_interrupted_leaves_no_record_without_its_bytes(
     backend_name, model_path, settings, monkeypatch, walk
 ):
-    settings(PREFILL_STREAM_MIN=WALKS[walk])
+    settings(PREFILL_STREAM_MIN=WALKS[walk], PROMPT_GUESS_MIB=1)
     with strata.load(model_path, backend_name, 24, 64) as model:
         expected, submit = model.logits(IDS), Queue.submit
         for count in (12, 30, 51):
