@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from torch.profiler import ProfilerActivity, profile, schedule
+from torch.profiler import ProfilerActivity, profile
 
 import strata_core as strata
 from strata_core.cache.balance import Balance
@@ -56,16 +56,14 @@ def main() -> None:
     with strata.load(arguments.model, "cuda", arguments.expert_cache, max_context=4096)._session as model:
         context = model.emptied()
         context.prompt(list(range(OPENING)))
-        # The profiler slows each launch. Were it to start after the settling, `auto` would blame the CPU's share.
-        phases = schedule(wait=0, warmup=1, active=1)
+        for _ in range(SETTLING):
+            context.window([context.length])
         with (
+            # The profiler slows each launch, for which `auto` would blame the CPU's share, and pause it.
+            mock.patch.object(Balance, "is_paused", False),
             mock.patch.object(Balance, "saw_step", autospec=True, side_effect=Balance.saw_step) as steps,
-            profile(activities=[ProfilerActivity.CUDA], schedule=phases) as profiler,
+            profile(activities=[ProfilerActivity.CUDA]) as profiler,
         ):
-            for _ in range(SETTLING):
-                context.window([context.length])
-            profiler.step()
-            steps.reset_mock()
             before = model.stats
             for _ in range(TOKENS):
                 context.window([context.length])
