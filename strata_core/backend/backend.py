@@ -2,13 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from typing import Any, Self
 
 from strata_core.backend import layout
 from strata_core.backend.builder import BINDING, UNTYPED, Builder
+from strata_core.backend.geometry import choose_geometry
 from strata_core.backend.interface import Device, Implementation, Plugin, Runtime
 from strata_core.backend.memory import Memory, device_errors
 from strata_core.backend.operations import OPERATIONS, Operation, Product, TileProduct
@@ -62,6 +63,7 @@ class Backend:
         if self.subgroup not in device.subgroup_widths:
             widths = " or ".join(map(str, device.subgroup_widths))
             raise InputError(f"{PREFIX}SUBGROUP is {self.subgroup}, but {device.name} runs {widths}")
+        self.geometry = cache(partial(choose_geometry, settings, self.subgroup))
         self._choices = candidates(plugin, settings)
         toolchain = plugin.toolchain(device.architecture, self.subgroup)
         self.builder = Builder(toolchain) if toolchain else None

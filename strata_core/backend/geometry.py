@@ -17,7 +17,7 @@ class Geometry:
 
 
 def choose_geometry(
-    kind: QuantType, rows: int, columns: int, grouped: bool, settings: Settings, subgroup: int
+    settings: Settings, subgroup: int, kind: QuantType, rows: int, columns: int, grouped: bool
 ) -> Geometry:
     """Few lanes to a row waste least on tails and reductions; more are taken for long rows or to fill the device."""
     threads = settings.integer("PRODUCT_THREADS")

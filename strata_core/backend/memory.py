@@ -27,14 +27,17 @@ class NoRoomError(BackendError):
     """Something smaller might fit."""
 
 
-@contextmanager
-def device_errors() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise BackendError(str(error)) from None
-    except UnicodeDecodeError as error:  # what Python makes of a message that quotes a path in another encoding
-        raise BackendError(error.object.decode(errors="backslashreplace")) from None
+class device_errors:
+    """A class, since a generator's context would take as long as the launch within it."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RuntimeError):
+            raise BackendError(str(error)) from None
+        if isinstance(error, UnicodeDecodeError):  # what Python makes of a message with a path in another encoding
+            raise BackendError(error.object.decode(errors="backslashreplace")) from None
 
 
 def available_host_bytes() -> int:

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
-from strata_core.backend.geometry import choose_geometry, has_few_tiles
+from strata_core.backend.geometry import has_few_tiles
 from strata_core.backend.memory import Memory
 from strata_core.backend.operations import (
     ACTIVATION_BLOCK,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from strata_core.backend.backend import Backend
 
 _ROW_BLOCK_BYTES = 4 * ACTIVATION_BLOCK
+_NO_MATRIX, _NO_GROUPS, _NO_MISSES = Matrix(), Groups(), Misses()
 
 
 def _take_activations(take: Take, rows: int, width: int) -> Activations:
@@ -76,18 +78,17 @@ def products(
     out: int,
     *,
     tokens: int = 0,
-    groups: Groups = Groups(),  # noqa: B008 - frozen
+    groups: Groups = _NO_GROUPS,
     pairs_per_input: int = 1,
-    meanwhile: Misses = Misses(),  # noqa: B008
+    meanwhile: Misses = _NO_MISSES,
     settled: bool = True,
 ) -> Iterator[Operation]:
     """Up to three matrices with outputs side by side, in one operation for each run of one type."""
-    stride = sum(matrix.rows for _, matrix in matrices)
-    for kind, run in groupby(matrices, key=lambda entry: entry[0]):
-        same = [matrix for _, matrix in run]
-        rows = sum(matrix.rows for matrix in same)
-        geometry = choose_geometry(kind, rows, source.width, bool(groups.words), backend.settings, backend.subgroup)
-        first, second, third, *_ = *same, Matrix(), Matrix()
+    stride = sum([matrix.rows for _, matrix in matrices])
+    for kind, run in groupby(matrices, key=itemgetter(0)):
+        first, second, third, *_ = *[matrix for _, matrix in run], _NO_MATRIX, _NO_MATRIX
+        rows = first.rows + second.rows + third.rows
+        geometry = backend.geometry(kind, rows, source.width, bool(groups.words))
         product = Product(
             kind,
             (first, second, third),
@@ -109,4 +110,4 @@ def products(
             yield TileProduct(kind, product, is_short)
         else:
             yield product
-        out, meanwhile = out + 4 * rows, Misses()
+        out, meanwhile = out + 4 * rows, _NO_MISSES

@@ -30,8 +30,9 @@ class Loan:
 
     def borrow(self, most: int, layers_at_once: int) -> None:
         """Enough slots for all that any layer lacks, that many times over, up to `most`. None may be in use."""
-        if self.pool.plan.slots == self.slot_of.size:
-            return  # every expert has a slot of its own waiting
+        each_has_its_own = self.pool.plan.slots == self.slot_of.size
+        if each_has_its_own or self._lent >= most:
+            return
         # Each slot that is taken may leave one more expert to bring in.
         while self._lent < (needed := min(most, layers_at_once * int((self.slot_of < 0).sum(axis=1).max()))):
             owners = self._held.owner[self._coldest[self._lent : needed]]
@@ -45,9 +46,11 @@ class Loan:
 
     def keep(self, layer: int, experts: Indices) -> Indices:
         """Gives empty slots to the first of these, as far as the layer's share of the pool goes, and returns them."""
+        if self._empty <= self._lent:
+            return experts[:0]
         row, (layers, count) = self.pool.row(layer), self.pool.shape
         share = -(-self.pool.plan.slots // layers) - int(np.sum(self.slot_of[row] >= 0))
-        kept = experts[: max(0, min(share, self._empty - self._lent))]
+        kept = experts[: min(max(0, share), self._empty - self._lent)]
         self._empty -= len(kept)
         slots = self._coldest[self._empty : self._empty + len(kept)]
         self._held.owner[slots], self._held.worth[slots] = row * count + kept, WORTH_PASSING

@@ -20,7 +20,9 @@ from strata_core.weights.experts import ExpertSet
 
 def _listed(sources: Indices, slots: Indices) -> Indices:
     """As `ops.Misses.words`."""
-    return np.hstack([len(slots), np.column_stack([sources, slots]).ravel()])
+    words = np.empty(1 + 2 * len(slots), np.int32)
+    words[0], words[1::2], words[2::2] = len(slots), sources, slots
+    return words
 
 
 class Source(ABC):
@@ -63,6 +65,7 @@ class MappingSource(Source):
             number: all(self._memory.map(part.tensor) for part in layer.parts)
             for number, layer in experts.layers.items()
         }
+        self._pulls: dict[int, ops.Pull | ops.PullThroughRing] = {}  # by layer, for prompts
         if not (self._refills_by_parts and all(self._is_mapped.values())):
             self._ring_bytes = backend.settings.integer("RING_MIB") * MIB
             self._ring = self._memory.allocate(self._ring_bytes, "the ring", pinned=True)
@@ -90,7 +93,9 @@ class MappingSource(Source):
         )
 
     def bring(self, queue: Queue, pool: Pool, layer: int, experts: Indices, slots: Indices) -> None:
-        _submit(queue, self._pull(pool, layer, not self._is_mapped[layer]), experts, slots)
+        if layer not in self._pulls:
+            self._pulls[layer] = self._pull(pool, layer, not self._is_mapped[layer])
+        _submit(queue, self._pulls[layer], experts, slots)
 
     def refill(self, queue: Queue, pool: Pool, layer: int, experts: Indices, slots: Indices) -> None:
         if not self._refills_by_parts or self._is_mapped[layer]:

@@ -197,7 +197,9 @@ class CpuShare:
             self._in_hand, self._missing = uses[-count:], len(missing)
             # Lengths are rounded up, so that few steps are ever recorded.
             tokens = min(1 << (routing.tokens - 1).bit_length(), self._most_tokens, self._results.pairs // top_k)
-            host.post_whole(np.where(np.isin(routed, missing[-count:], kind="table"), routed, -1))
+            for_the_host = np.full(self._experts.count + 1, -1, np.int32)  # by id; -1 finds the last
+            for_the_host[missing[-count:]] = missing[-count:]
+            host.post_whole(for_the_host.take(routed))
             host.doorbell.start(host.errand(routing.layer, tokens, top_k))
         return count
 

@@ -6,8 +6,10 @@ from enum import Enum
 from strata_core.errors import InputError, quoted
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class QuantType:
+    """There is one of each."""
+
     name: str
     id: int  # the number that stands for it in a file
     block_weights: int

@@ -1,15 +1,13 @@
 """Attention, and the choice of what it sees."""
 
-from dataclasses import dataclass
-
-from strata_core.backend.operations.common import Activations, Bytes, Counters, Floats, Halves, Ints, Operation
+from strata_core.backend.operations.common import Activations, Bytes, Counters, Floats, Halves, Ints, Operation, record
 
 MAX_HEAD_SIZE = 256
 TILE_HEAD_SIZES = (64, 128, 256)
 ATTENTION_SPLITS = 64  # most parts that one token's context is cut into
 
 
-@dataclass(frozen=True)
+@record
 class Stored:
     """Keys or values, [kv_heads, capacity, head_size]."""
 
@@ -17,7 +15,7 @@ class Stored:
     scales: Halves = 0  # one for each ACTIVATION_BLOCK of elements, which must divide the head
 
 
-@dataclass(frozen=True)
+@record
 class KeyValues:
     """One layer's attention memory."""
 
@@ -28,7 +26,7 @@ class KeyValues:
     capacity: int
 
 
-@dataclass(frozen=True)
+@record
 class Rotate(Operation):
     """Adds any biases, normalises (if there are gains) and rotates each query and key. Keys and values are stored."""
 
@@ -46,7 +44,7 @@ class Rotate(Operation):
     biases: Floats = 0  # [heads + 2 * kv_heads, head_size], or null
 
 
-@dataclass(frozen=True)
+@record
 class Selection:
     """A token with more than `most` whole groups of positions up to its own sees only some, and the unfinished one."""
 
@@ -56,7 +54,7 @@ class Selection:
     masks: Counters = 0  # [tokens of one call, capacity / 32 rounded up], or null: a bit for each position that is seen
 
 
-@dataclass(frozen=True)
+@record
 class Attend(Operation):
     """Causal attention, with softmax(scale * q·k), of rows [first_token, first_token + tokens)."""
 
@@ -75,14 +73,14 @@ class Attend(Operation):
     gates: Floats = 0  # [rows, heads, head_size], or null: the output is multiplied by their sigmoids
 
 
-@dataclass(frozen=True)
+@record
 class TileAttend(Operation):
     """Attend for many tokens, with one of TILE_HEAD_SIZES. It rounds queries to float16, and selects by masks."""
 
     attend: Attend
 
 
-@dataclass(frozen=True)
+@record
 class Index:
     """One layer's memory for choosing what its attention sees."""
 
@@ -94,7 +92,7 @@ class Index:
     capacity: int
 
 
-@dataclass(frozen=True)
+@record
 class IndexTokens(Operation):
     """Normalises and turns each query in place, stores each key, and pools each group that a token completes."""
 
@@ -109,7 +107,7 @@ class IndexTokens(Operation):
     tokens: int
 
 
-@dataclass(frozen=True)
+@record
 class ScoreGroups(Operation):
     """For each token that must select, and each whole group up to it: the sum over heads of max(0, query · pooled)."""
 
@@ -122,7 +120,7 @@ class ScoreGroups(Operation):
     tokens: int
 
 
-@dataclass(frozen=True)
+@record
 class SelectGroups(Operation):
     """Fills the selection with the groups of the highest scores, and the earlier on a tie."""
 

@@ -1,9 +1,19 @@
 """The expert cache's side of the device."""
 
-from dataclasses import dataclass
 from enum import IntEnum
 
-from strata_core.backend.operations.common import Bytes, Counters, Groups, Halves, Ints, Long, Operation, Totals, Wave
+from strata_core.backend.operations.common import (
+    Bytes,
+    Counters,
+    Groups,
+    Halves,
+    Ints,
+    Long,
+    Operation,
+    Totals,
+    Wave,
+    record,
+)
 
 # The cache's policy; `strata_core.cache.policy` explains it and is its reference.
 RATES = 3
@@ -32,7 +42,7 @@ class Summary(IntEnum):
     SUMMARY_WORDS = 3
 
 
-@dataclass(frozen=True)
+@record
 class Handover:
     """The pairs whose experts the host computes."""
 
@@ -41,7 +51,7 @@ class Handover:
     whole: Ints = 0  # [pairs]: the same, but for the one that is cut
 
 
-@dataclass(frozen=True)
+@record
 class Share:
     """Asks Resolve to hand over the misses of least worth. Whole ones are not admitted; the best always is."""
 
@@ -50,7 +60,7 @@ class Share:
     handover: Handover = Handover()
 
 
-@dataclass(frozen=True)
+@record
 class Part:
     """Where one of an expert's three matrices comes from, and its slab."""
 
@@ -61,7 +71,7 @@ class Part:
     nbytes: Long = 0  # 0 leaves the part out
 
 
-@dataclass(frozen=True)
+@record
 class Misses:
     """Experts to copy into slots."""
 
@@ -72,7 +82,7 @@ class Misses:
     is_beyond_cut: bool = False  # ...or all the others are
 
 
-@dataclass(frozen=True)
+@record
 class Pool:
     """The records of slots of one size."""
 
@@ -89,7 +99,7 @@ class Pool:
     stale_after: int  # ticks without a use that halve a slot's worth
 
 
-@dataclass(frozen=True)
+@record
 class Ageing:
     """How one visit to a layer changes each of its experts' rates: rate * keep / 2¹⁶ + min(uses, tokens) * gain."""
 
@@ -98,7 +108,7 @@ class Ageing:
     tokens: int
 
 
-@dataclass(frozen=True)
+@record
 class Sort(Operation):
     """Sorts the pairs of a wave's experts, whose slots are known, into groups. Those may come in any order."""
 
@@ -111,7 +121,7 @@ class Sort(Operation):
     statistics: Totals = 0  # [len(Statistic)], or null. Each chosen expert is a hit.
 
 
-@dataclass(frozen=True)
+@record
 class Resolve(Operation):
     """Finds a slot for each chosen expert in [first, last), evicting as needed, and then does as Sort does.
 
@@ -135,14 +145,14 @@ class Resolve(Operation):
     share: Share = Share()  # only for a wave of all the experts
 
 
-@dataclass(frozen=True)
+@record
 class Pull(Operation):
     """Copies misses from host memory that the device can read."""
 
     misses: Misses
 
 
-@dataclass(frozen=True)
+@record
 class PullThroughRing(Operation):
     """Copies misses from memory that only the host can read. The host waits for the device, so this splits a step."""
 

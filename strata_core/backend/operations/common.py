@@ -1,7 +1,9 @@
 """What the operations of several kinds share."""
 
-from dataclasses import dataclass, replace
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, TypeVar, dataclass_transform
+
+_Record = TypeVar("_Record")
 
 Long = Annotated[int, "int64_t"]
 Bytes = Annotated[int, "uint8_t*"]
@@ -19,11 +21,17 @@ PACKED_BLOCK_BYTES = 48  # a block's 32 codes, its scale and its sums
 GROUP_WORDS = 2 + MAX_WINDOW  # a group is its slot, its number of pairs, and those pairs
 
 
+@dataclass_transform(frozen_default=True)
+def record(kind: type[_Record]) -> type[_Record]:
+    """Frozen for the type checker alone: that would make it four times as slow to build, and prompts wait for it."""
+    return dataclass(unsafe_hash=True)(kind)
+
+
 class Operation:
     """A kernel's arguments. One whose first field is `type` is compiled for each weight type."""
 
 
-@dataclass(frozen=True)
+@record
 class Activations:
     """The input of a product, in each form that is wanted. Rows are padded with zeros to whole blocks."""
 
@@ -33,7 +41,7 @@ class Activations:
     rounded: Halves = 0  # [tokens, blocks * 32] as bfloat16, for tiles. With it, only floats need another.
 
 
-@dataclass(frozen=True)
+@record
 class Matrix:
     """GGUF blocks, row after row. The base is 16-byte aligned, and readable up to the next such boundary."""
 
@@ -42,7 +50,7 @@ class Matrix:
     rows: int = 0
 
 
-@dataclass(frozen=True)
+@record
 class Groups:
     """Pairs sorted by expert, so that those in a group share one read of its weights."""
 
@@ -53,10 +61,10 @@ class Groups:
 
     def bounded(self, experts: int, pairs: int) -> "Groups":
         """With the limit for this many. Each expert has at most one group that is not full."""
-        return replace(self, limit=min(pairs, experts + pairs // self.capacity))
+        return Groups(self.words, self.capacity, min(pairs, experts + pairs // self.capacity), self.stride)
 
 
-@dataclass(frozen=True)
+@record
 class Wave:
     """Some of a layer's experts: those whose ranks lie in [first, last)."""
 

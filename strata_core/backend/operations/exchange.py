@@ -1,9 +1,8 @@
 """Where another library's arrays meet a step. A step is recorded once, and their addresses change with every call."""
 
-from dataclasses import dataclass
 from enum import IntEnum
 
-from strata_core.backend.operations.common import Bytes, Counters, Long, Operation, Totals
+from strata_core.backend.operations.common import Bytes, Counters, Long, Operation, Totals, record
 
 MAX_ARRAYS = 3  # that a call takes, and that it gives
 
@@ -22,7 +21,7 @@ class Element(IntEnum):
     UINT64 = 10
 
 
-@dataclass(frozen=True)
+@record
 class Strided:
     """An array of [tokens, parts, width] in any layout, and its place in the work space."""
 
@@ -33,7 +32,7 @@ class Strided:
     strides: tuple[Long, Long, Long] = (0, 0, 0)  # in bytes
 
 
-@dataclass(frozen=True)
+@record
 class Receive(Operation):
     """Reads a call's arrays, and notes where its results are to go. It is launched anew for each call.
 
@@ -50,7 +49,7 @@ class Receive(Operation):
     stray: Totals = 0  # [1], pinned: gets one such id, if there is any
 
 
-@dataclass(frozen=True)
+@record
 class Deliver(Operation):
     """Writes results where the last Receive noted."""
 

@@ -1,15 +1,13 @@
 """Weights, in their GGUF blocks, times activations."""
 
-from dataclasses import dataclass
-
 from strata_core.backend.operations.cache import Misses
-from strata_core.backend.operations.common import Activations, Bytes, Floats, Groups, Ints, Matrix, Operation
+from strata_core.backend.operations.common import Activations, Bytes, Floats, Groups, Ints, Matrix, Operation, record
 from strata_core.weights.types import QuantType
 
 TILE_TOKENS, SHORT_TILE_TOKENS = 128, 32  # the tokens that share one read of a weight on matrix cores
 
 
-@dataclass(frozen=True)
+@record
 class Dequantise(Operation):
     type: QuantType
     blocks: Bytes  # [rows, bytes of `columns` weights]
@@ -19,7 +17,7 @@ class Dequantise(Operation):
     scale: float
 
 
-@dataclass(frozen=True)
+@record
 class Product(Operation):
     """Multiplies activations by up to three matrices of one type, whose outputs lie side by side.
 
@@ -44,7 +42,7 @@ class Product(Operation):
     cut: Ints = 0  # for the CPU alone: a Summary, whose cut expert's rows are left out up to the cut
 
 
-@dataclass(frozen=True)
+@record
 class TileProduct(Operation):
     """A Product for many tokens. Quantised weights and their activations are rounded to bfloat16; floats to 16 bits."""
 

@@ -1,8 +1,6 @@
 """Operations that carry a state of fixed size from token to token."""
 
-from dataclasses import dataclass
-
-from strata_core.backend.operations.common import Activations, Bytes, Floats, Ints, Operation
+from strata_core.backend.operations.common import Activations, Bytes, Floats, Ints, Operation, record
 
 MAX_REACH = 16  # the tokens that a convolution may look back
 MAX_DELTA_SIZE = 128
@@ -10,7 +8,7 @@ DELTA_RUN = 32  # the tokens that TileRecur takes together
 DELTA_KEY_BYTES, DELTA_HEAD_BYTES = 17408, 5376  # its scratch for a run: for each head of keys, and for each head
 
 
-@dataclass(frozen=True)
+@record
 class Convolve(Operation):
     """out = silu(a causal convolution of each channel along the tokens)."""
 
@@ -29,7 +27,7 @@ class Convolve(Operation):
     adds: bool = False  # to `out`, rather than replacing it
 
 
-@dataclass(frozen=True)
+@record
 class Recur(Operation):
     """The gated delta rule. For each token in turn: S *= decay; S += k ⊗ strength * (v - k·S); o = q·S / sqrt(size).
 
@@ -55,7 +53,7 @@ class Recur(Operation):
     size: int  # a multiple of 32, up to MAX_DELTA_SIZE
 
 
-@dataclass(frozen=True)
+@record
 class TileRecur(Operation):
     """Recur for many tokens, with operands rounded to float16. Only cuts at multiples of DELTA_RUN change no bit."""
 

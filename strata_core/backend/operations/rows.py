@@ -1,9 +1,8 @@
 """What lies between the products."""
 
-from dataclasses import dataclass
 from enum import IntEnum
 
-from strata_core.backend.operations.common import Activations, Floats, Ints, Operation, Wave
+from strata_core.backend.operations.common import Activations, Floats, Ints, Operation, Wave, record
 
 
 class Activation(IntEnum):
@@ -16,7 +15,7 @@ class Activation(IntEnum):
     OPENAI_SWIGLU = 4  # g * sigmoid(1.702 g) * (u + 1), after the same clamps
 
 
-@dataclass(frozen=True)
+@record
 class Terms:
     """For each token, scale * the sum over j, in order, of weights[j] * (values[j] + biases[experts[j]])."""
 
@@ -30,7 +29,7 @@ class Terms:
     shared_gates: Floats = 0  # [tokens]: its weight, before a sigmoid
 
 
-@dataclass(frozen=True)
+@record
 class Copy(Operation):
     """Copies a few 4-byte words between pinned and device memory as part of a step."""
 
@@ -39,7 +38,7 @@ class Copy(Operation):
     words: int
 
 
-@dataclass(frozen=True)
+@record
 class Activate(Operation):
     """out = activation(gate + its bias, up + its bias). Rows whose expert is -1 are left alone."""
 
@@ -53,7 +52,7 @@ class Activate(Operation):
     wave: Wave = Wave()  # with `experts`, rows whose own are outside it are left alone too
 
 
-@dataclass(frozen=True)
+@record
 class Combine(Operation):
     """out = terms."""
 
@@ -63,7 +62,7 @@ class Combine(Operation):
     width: int
 
 
-@dataclass(frozen=True)
+@record
 class Normalise(Operation):
     """residual += terms, then out = residual / sqrt(mean(residual²) + epsilon) * gain."""
 
@@ -75,7 +74,7 @@ class Normalise(Operation):
     tokens: int
 
 
-@dataclass(frozen=True)
+@record
 class Route(Operation):
     """Picks each token's top_k logits, best first and the lower id on a tie, and takes the softmax over them.
 

@@ -1,10 +1,9 @@
 """The device's side of the CPU's share: it posts an errand in pinned memory, rings, and later collects the results."""
 
-from dataclasses import dataclass
 from enum import IntEnum
 
 from strata_core.backend.operations.cache import Handover, Misses
-from strata_core.backend.operations.common import Counters, Floats, Operation
+from strata_core.backend.operations.common import Counters, Floats, Operation, record
 
 
 class Bell(IntEnum):
@@ -18,7 +17,7 @@ class Bell(IntEnum):
     BELL_WORDS = 64
 
 
-@dataclass(frozen=True)
+@record
 class Delegate(Operation):
     """A Pull. Meanwhile, if anything was handed over, it posts that with the inputs, and rings."""
 
@@ -34,7 +33,7 @@ class Delegate(Operation):
     errand: int
 
 
-@dataclass(frozen=True)
+@record
 class Results:
     """What experts make of their pairs."""
 
@@ -45,7 +44,7 @@ class Results:
     hidden: int
 
 
-@dataclass(frozen=True)
+@record
 class Collect(Operation):
     """Copies the host's results over the device's own."""
 

@@ -1,8 +1,6 @@
 """The gated residual, whose state is several streams."""
 
-from dataclasses import dataclass
-
-from strata_core.backend.operations.common import Activations, Bytes, Floats, Ints, Matrix, Operation
+from strata_core.backend.operations.common import Activations, Bytes, Floats, Ints, Matrix, Operation, record
 from strata_core.weights.types import QuantType
 
 GATED_SLICE = 1280  # columns of a gated residual's down product that are summed together
@@ -10,7 +8,7 @@ MAX_STREAMS, TILE_STREAMS = 8, 4
 MAX_RANK = 1024
 
 
-@dataclass(frozen=True)
+@record
 class Streams:
     """The sizes of a gated residual, and the buffers that pass between its three operations."""
 
@@ -22,7 +20,7 @@ class Streams:
     partials: Floats  # [tokens, slices, rank + count]: the down and inject products of each GATED_SLICE of columns
 
 
-@dataclass(frozen=True)
+@record
 class GatedNorm(Operation):
     """state[c] += injection[c] * output, if there is one; then each stream is normalised, if there is a gain."""
 
@@ -37,7 +35,7 @@ class GatedNorm(Operation):
     forms: Activations = Activations(0, 0, 0)
 
 
-@dataclass(frozen=True)
+@record
 class GatedDown(Operation):
     """Fills the partials from column `first` on with two matrices' products. Types are the floats and Q8_0."""
 
@@ -49,7 +47,7 @@ class GatedDown(Operation):
     accumulators: int  # 4 or 8, and no fewer than the tokens
 
 
-@dataclass(frozen=True)
+@record
 class GatedUp(Operation):
     """out = the mean over streams of sigmoid(weights · silu(down / count)) * normalised."""
 
@@ -60,7 +58,7 @@ class GatedUp(Operation):
     injection: Floats  # [tokens, count], or null: 2 * sigmoid(inject / count)
 
 
-@dataclass(frozen=True)
+@record
 class TileGatedDown(Operation):
     """GatedDown for many tokens. Types are BF16 and Q8_0, and both factors are rounded to bfloat16."""
 
@@ -70,7 +68,7 @@ class TileGatedDown(Operation):
     input: Activations  # `normalised`, rounded
 
 
-@dataclass(frozen=True)
+@record
 class TileGatedUp(Operation):
     """Likewise GatedUp, after GatedLow, for up to TILE_STREAMS."""
 
@@ -82,7 +80,7 @@ class TileGatedUp(Operation):
     out: Activations
 
 
-@dataclass(frozen=True)
+@record
 class GatedLow(Operation):
     """What comes between down and up, where GatedUp does not do it."""
 
@@ -93,7 +91,7 @@ class GatedLow(Operation):
     injection: Floats  # as in GatedUp
 
 
-@dataclass(frozen=True)
+@record
 class GatedMean(Operation):
     """What follows an ordinary product for up: out = the mean over streams of sigmoid(gates) * normalised."""
 
@@ -102,7 +100,7 @@ class GatedMean(Operation):
     out: Activations
 
 
-@dataclass(frozen=True)
+@record
 class Recall(Operation):
     """Adds a value to each stream, by how well that stream's key matches it. All norms are over one stream.
 
@@ -118,7 +116,7 @@ class Recall(Operation):
     epsilon: float
 
 
-@dataclass(frozen=True)
+@record
 class PairNorms(Operation):
     """Sets the norm of each token's embedding beside the norm of each stream of the token before it."""
 
