@@ -8,6 +8,7 @@ A layer's missing experts go through borrowed slots in batches: one crosses the 
   batch crosses the link during the layer before.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -57,13 +58,14 @@ class Walk:
         self._ahead: _Visit | None = None  # the next layer's, whose first batch is on its way
         self._guess: _Batch | None = None  # at the next layer's routing, also on its way
         # Square roots of an expert's tokens, since one that every prompt uses is a better guess than one's favourite.
-        self._demand = {layer: np.zeros(self._experts) for layer in pools}
+        self._demand = defaultdict[int, NDArray[np.float64]](partial(np.zeros, self._experts))
         self.slots = self._table + 4 * self._experts  # on the device, for the layer whose waves are being yielded
         self.loans: dict[Pool, Loan] = {}
         self.statistics = {layer: np.zeros(len(ops.Statistic), np.int64) for layer in pools}
 
     def forget(self) -> None:
         self._ahead, self._guess, self.loans = None, None, {}
+        self._demand.clear()
 
     def staged(
         self, layer: int, following: int | None, ids: int, pairs: int, taker: Taker | None
