@@ -44,13 +44,18 @@ class Loan:
         self._turn ^= 1
         return self.lent[self._turn ^ 1 :: 2]
 
-    def keep(self, layer: int, experts: Indices) -> Indices:
-        """Gives empty slots to the first of these, as far as the layer's share of the pool goes, and returns them."""
+    def room(self, layer: int) -> int:
+        """The empty slots that are not lent, as far as the layer's share of the pool goes."""
         if self._empty <= self._lent:
+            return 0
+        share = -(-self.pool.plan.slots // self.pool.shape[0]) - int(np.sum(self.places(layer) >= 0))
+        return min(max(0, share), self._empty - self._lent)
+
+    def keep(self, layer: int, experts: Indices) -> Indices:
+        """Gives empty slots to as many of the first of these as there is room for, and returns the slots."""
+        if not (room := self.room(layer)):
             return experts[:0]
-        row, (layers, count) = self.pool.row(layer), self.pool.shape
-        share = -(-self.pool.plan.slots // layers) - int(np.sum(self.slot_of[row] >= 0))
-        kept = experts[: min(max(0, share), self._empty - self._lent)]
+        row, count, kept = self.pool.row(layer), self.pool.shape[1], experts[:room]
         self._empty -= len(kept)
         slots = self._coldest[self._empty : self._empty + len(kept)]
         self._held.owner[slots], self._held.worth[slots] = row * count + kept, WORTH_PASSING

@@ -56,8 +56,8 @@ class Walk:
         self._experts = next(iter(pools.values())).shape[1]
         self._table = self._memory.allocate(2 * 4 * self._experts, "cache records")
         self._ahead: _Visit | None = None  # the next layer's, whose first batch is on its way
-        self._guess: _Batch | None = None  # at the next layer's routing, also on its way
-        # Square roots of an expert's tokens, since one that every prompt uses is a better guess than one's favourite.
+        self._guess: _Batch | None = None  # a staged walk's, for the next layer, also on its way
+        # By layer: decayed sums of the square root of each expert's tokens, so that steady use outweighs a burst.
         self._demand = defaultdict[int, NDArray[np.float64]](partial(np.zeros, self._experts))
         self.slots = self._table + 4 * self._experts  # on the device, for the layer whose waves are being yielded
         self.loans: dict[Pool, Loan] = {}
@@ -82,6 +82,7 @@ class Walk:
         chosen = np.argsort(-uses, kind="stable")[: np.count_nonzero(uses)]
         self._count(layer, places[chosen])
         if guess := self._guess:
+            assert guess.layer == layer
             places[guess.missing], self._guess = guess.slots, None
         if taker:
             is_missing = places[chosen] < 0
@@ -106,18 +107,22 @@ class Walk:
         self.statistics[layer] += hits, len(places) - hits, 0
 
     def _borrow_staged(self, layer: int, pairs: int) -> Loan:
-        loan = self._loan(layer)  # only the pool's first layer takes any
+        """Only a chunk's first call for a pool takes any, so later ones may come while its slots are in use."""
+        loan = self._loan(layer)
         loan.borrow(min(2 * self._batch_size, pairs, _most(loan, _STAGED_SHARE)), layers_at_once=1)
         return loan
 
     def _guess_at(self, layer: int, pairs: int) -> _Batch | None:
         """A guess is worth only the link's idle time, so a source that takes the host's gets none."""
         most = self._guess_bytes // self._pools[layer].plan.slot_bytes
-        if most and not self._source.holds_up_the_host(layer):
-            loan = self._borrow_staged(layer, pairs)
-            demand, slots = self._demand[layer] * (loan.places(layer) < 0), loan.next_half()[:most]
-            likely = np.argsort(-demand, kind="stable")[: min(len(slots), np.count_nonzero(demand))]
-            self._guess = _Batch(layer, range(0), likely, slots[: len(likely)])
+        if not most or self._source.holds_up_the_host(layer):
+            return None
+        loan = self._borrow_staged(layer, pairs)
+        if loan.room(layer):  # the likeliest should stay, and a guess only passes through
+            return None
+        demand, slots = self._demand[layer] * (loan.places(layer) < 0), loan.next_half()[:most]
+        likely = np.argsort(-demand, kind="stable")[: min(len(slots), np.count_nonzero(demand))]
+        self._guess = _Batch(layer, range(0), likely, slots[: len(likely)])
         return self._guess
 
     def _start_streaming(self, layer: int) -> _Batch:

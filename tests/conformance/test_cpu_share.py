@@ -255,6 +255,18 @@ def test_an_interrupted_prompt_leaves_no_errand_behind(gpu, tmp_path, settings, 
         assert np.array_equal(model.logits(ids), expected)  # both from an empty cache
 
 
+def test_guesses_keep_no_expert_out_of_an_empty_slot(gpu, tmp_path, settings):
+    """What the CPU computes is not kept, and so is the likeliest guess for the next prompt."""
+    path, residents = write_model(tmp_path / "m.gguf", layers=3, hidden=64, expert_width=64, heads=2), []
+    for mib in (0, 1):
+        settings(CPU_SHARE=0.5, PROMPT_GUESS_MIB=mib)
+        with strata.load(path, gpu, 47, 64) as model:
+            for _ in range(5):
+                model.logits([3, 4])
+            residents.append(np.count_nonzero(check_slots(model) >= 0))
+    assert residents[0] == residents[1] > 3 * TOP_K
+
+
 def running(threads):
     states = (open(f"/proc/self/task/{thread}/stat").read().rpartition(")")[2].split()[0] for thread in threads)  # noqa: PTH123, SIM115
     return sum(state == "R" for state in states)

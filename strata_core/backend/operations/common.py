@@ -23,7 +23,7 @@ GROUP_WORDS = 2 + MAX_WINDOW  # a group is its slot, its number of pairs, and th
 
 @dataclass_transform(frozen_default=True)
 def record(kind: type[_Record]) -> type[_Record]:
-    """Frozen for the type checker alone: that would make it four times as slow to build, and prompts wait for it."""
+    """Frozen for the type checker alone. A really frozen one is much slower to build, and prompts wait for that."""
     return dataclass(unsafe_hash=True)(kind)
 
 
