@@ -71,8 +71,8 @@ def test_a_step_is_judged_against_its_own_kind():
     assert not balance.is_paused
 
 
-@pytest.mark.parametrize(("cpu", "taken"), [(LINK / 2, 22), (LINK, 18), (100 * LINK, 0)])
-def test_a_prompt_gives_the_cpu_what_it_can_finish_before_the_link(cpu, taken):
+@pytest.mark.parametrize(("cpu", "taken"), [(LINK / 2, 26), (LINK, 20), (10 * LINK, 3), (100 * LINK, 0)])
+def test_a_prompt_gives_the_cpu_what_it_can_finish_beside_the_link(cpu, taken):
     balance, uses = Balance(LINK), np.repeat([1, 9], 20)
     balance.saw_layer(uses[:10], len(uses), 10 * cpu)
     assert balance.prompt_share(uses) == taken

@@ -21,7 +21,8 @@ _REPAID = 100  # a loss is followed by this many times as long without the share
 _MOST_REPAID = 3200  # it doubles to this with each trial that fails, since some of a trial's cost falls on other steps
 _MOST_CREDIT, _MOST_DEBT, _LONGEST_PAUSE = 0.02, 0.001, 60.0  # seconds; the last repays a whole stall
 _TOKEN_WORK = 0.25  # what each of an expert's further tokens costs the CPU, beside the first, which reads the weights
-_PROMPT_LOAD = 0.85  # the CPU aims to end this far into the link's time, so that the next layer is queued by then
+_PROMPT_LOAD = 0.9  # the CPU aims to end this far into the link's time, so that the next layer is queued by then
+_CROWDING = 0.25  # of the link's time for an expert, what it loses in the host's memory to each that the CPU reads
 
 
 class Errands(NamedTuple):
@@ -136,8 +137,9 @@ class Balance:
     def prompt_share(self, uses: NDArray[np.integer]) -> int:
         """How many of a prompt's missing experts, which have these numbers of tokens in ascending order."""
         seconds = self._prompts.cost(self._link_seconds) * np.cumsum(_work(uses))
-        left_to_the_link = np.arange(len(uses))[::-1] * self._link_seconds
-        if not (count := int(np.sum(seconds <= _PROMPT_LOAD * left_to_the_link))):
+        taken = np.arange(1, len(uses) + 1)
+        allowed = (_PROMPT_LOAD * (len(uses) - taken) + _CROWDING * taken) * self._link_seconds
+        if not (count := int(np.count_nonzero(seconds <= allowed))):
             self._prompts.seconds *= _FORGIVING
         return count
 
