@@ -21,8 +21,8 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "4 cores": Case(cores=4),
     "Every core busy": Case(is_busy=True),
+    "4 cores": Case(cores=4),
 }
 
 
@@ -53,7 +53,9 @@ def main() -> None:
         with host_for(case):
             for share in SHARES * arguments.rounds:
                 own = f"--expert-cache={arguments.expert_cache}", "--workloads=decode,window4,prompt158"
-                for workload, result in bench(arguments.model, *flags, *own, cpu_share=share)["workloads"].items():
+                workloads = bench(arguments.model, *flags, *own, cpu_share=share)["workloads"]
+                print(f"{name}, {share}: {workloads}", file=sys.stderr)
+                for workload, result in workloads.items():
                     results[workload, result["unit"]][share].append(result["value"])
         for (workload, unit), arms in results.items():
             ratio = speed_ratio(workload, *(arms[share] for share in SHARES))
