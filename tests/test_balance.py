@@ -128,35 +128,3 @@ def test_a_lone_bad_prompt_is_repaid_by_the_time_before_it_and_a_second_is_not(c
         verdicts.append(balance.shares_prompts)
     assert verdicts == [True, True, False]
     assert caplog.messages[-1] == "the CPU's share of prompts lost 28.8 ms, and pauses for 5.66 s"
-
-
-def after_gains(steps):
-    """Of 2.1 ms each."""
-    balance = Balance(LINK)
-    balance.saw_step(1, 80, BESIDE_THE_LINK + 80 * LINK, None)
-    for _ in range(steps):
-        balance.saw_step(1, 80, BESIDE_THE_LINK + 40 * LINK, Errands(40, 40 * LINK))
-    return balance
-
-
-@pytest.mark.parametrize(
-    ("gaining", "loss", "tolerated"),
-    [
-        pytest.param(0, 0.03, 0, id="nothing gained"),
-        pytest.param(30, 0.03, 2, id="a few hiccups"),
-        pytest.param(3000, 0.03, 6, id="the host turns busy"),  # 220 ms, at 32.2 a step with the unseen cost
-        pytest.param(3000, 0.0002, 33, id="the share stops paying"),  # 21 ms, at 0.62
-    ],
-)
-def test_earlier_gains_pay_for_slow_steps_but_not_for_long(gaining, loss, tolerated):
-    balance, verdicts = after_gains(gaining), []
-    for _ in range(tolerated + 1):
-        balance.saw_step(1, 80, BESIDE_THE_LINK + 80 * LINK + loss, Errands(40, 40 * LINK))
-        verdicts.append(balance.is_paused)
-    assert verdicts == [False] * tolerated + [True]
-
-
-def test_no_gain_excuses_a_stall():
-    balance = after_gains(3000)
-    balance.saw_stall(0.01)
-    assert balance.is_paused

@@ -20,7 +20,6 @@ _UNSEEN = 0.06  # of a shared step, the cost that its time leaves out: bookkeepi
 _REPAID = 100  # a loss is followed by this many times as long without the share
 _MOST_REPAID = 3200  # it doubles to this with each trial that fails, since some of a trial's cost falls on other steps
 _MOST_CREDIT, _MOST_DEBT, _LONGEST_PAUSE = 0.02, 0.001, 60.0  # seconds; the last repays a whole stall
-_MOST_RESERVE = 0.2  # seconds; a host that turns busy takes this much of the gains back
 _TOKEN_WORK = 0.25  # what each of an expert's further tokens costs the CPU, beside the first, which reads the weights
 _PROMPT_LOAD = 0.9  # the CPU aims to end this far into the link's time, so that the next layer is queued by then
 _CROWDING = 0.25  # of the link's time for an expert, what it loses in the host's memory to each that the CPU reads
@@ -50,15 +49,11 @@ class _Rate:
 class _Ledger:
     subject: str
     credit: float = 0.0  # seconds that the share has gained of late
-    reserve: float = 0.0  # and before that; they pay only for sudden losses, so a steady one is still found soon
-    pause: float = 0.0  # seconds that it must sit out; below 0, those that have passed since the last pause
+    pause: float = 0.0  # and that it must sit out; below 0, those that have passed since the last pause
     repaid: int = _REPAID
 
     def gain(self, seconds: float) -> None:
-        covered = min(self.reserve, max(0.0, -seconds - _MOST_DEBT))
-        credit = self.credit + seconds + covered
-        self.credit = min(credit, _MOST_CREDIT)
-        self.reserve = min(self.reserve - covered + credit - self.credit, _MOST_RESERVE)
+        self.credit = min(self.credit + seconds, _MOST_CREDIT)
         if self.credit == _MOST_CREDIT:
             self.repaid = _REPAID
         elif self.credit < -_MOST_DEBT:
@@ -132,7 +127,7 @@ class Balance:
             record.without_misses.append(seconds - on_the_link)
 
     def saw_stall(self, seconds: float) -> None:
-        self._steps_ledger.credit = self._steps_ledger.reserve = 0.0
+        self._steps_ledger.credit = 0.0
         self._steps_ledger.gain(-seconds)
 
     @property
