@@ -11,7 +11,7 @@ import pytest
 
 import strata_core as strata
 from strata_core.backend import operations as ops
-from strata_core.backend.registry import open_backend
+from strata_core.backend.registry import open_backend, open_host
 from strata_core.layers.host_experts import HostExperts
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
@@ -90,6 +90,13 @@ class Device:
 def opened_device(path):
     with open_backend("cpu") as backend:
         yield Device(backend.memory, path)
+
+
+@pytest.mark.parametrize(("cores", "workers"), [(1, 1), (2, 1), (4, 3), (16, 12)])
+def test_a_quarter_of_the_cores_are_left_free_beside_a_gpu(monkeypatch, cores, workers):
+    monkeypatch.setattr("strata_cpu.probe.usable_cores", lambda: cores)
+    with open_host() as host:
+        assert host.device.cores == workers
 
 
 def test_the_doorbell_serves_rings_and_its_own_errands_through_rests_and_stops(path):

@@ -81,7 +81,9 @@ def open_backend(
 
 
 def open_host() -> Backend:
-    """The CPU, to work for a GPU. Kernels that the settings name are the GPU's, and one core is left to drive that."""
+    """The CPU, to work for a GPU. Kernels that the settings name are the GPU's."""
     plugin, device = choose_device(FALLBACK)
     settings = resolve(device.architecture, plugin.name, automatic_kernels())
-    return Backend(plugin, replace(device, cores=max(1, device.cores - 1)), settings)
+    # Memory's bandwidth needs no more. With every core spinning, the thread that drives the GPU is slowed, and so are
+    # the workers: a virtual machine's cores may be halves of real ones.
+    return Backend(plugin, replace(device, cores=max(1, device.cores * 3 // 4)), settings)

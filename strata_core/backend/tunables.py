@@ -138,7 +138,9 @@ DECLARED = (
         "TILE_SHORT_PAIRS", Integer(0, 1 << 18), "Experts take short tiles up to this many tokens each, on average."
     ),
     Tunable(
-        "THREADS", Integer(0, 1024), "Threads of the CPU backend; 0 is one for each usable core, less one beside a GPU."
+        "THREADS",
+        Integer(0, 1024),
+        "Threads of the CPU backend; 0 is one for each usable core, or for three quarters of them beside a GPU.",
     ),
     Tunable(
         "SUBGROUP",
