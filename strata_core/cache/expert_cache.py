@@ -8,7 +8,6 @@ from statistics import fmean
 from time import perf_counter
 
 import numpy as np
-from numpy.typing import NDArray
 
 from strata_core.backend import operations as ops
 from strata_core.backend.backend import Backend
@@ -45,6 +44,7 @@ class ExpertCache:
         totals = np.zeros((len(experts.layers), len(ops.Statistic)), np.uint64)
         first = self._memory.place(totals, "cache records")
         self._statistics = {layer: first + row * totals.strides[0] for row, layer in enumerate(experts.layers)}
+        self._posted = self._memory.allocate_pinned(totals.shape, np.int64, "tables on their way")
         self.main, self.link = (Queue(backend, runtime) for runtime in backend.runtimes())
         # In a fixed cache, expert e of a layer lies in its slot e, and nothing is looked up or pulled.
         self.is_fixed, self._is_suspect = not self._pools, False
@@ -181,13 +181,13 @@ class ExpertCache:
             times.append(perf_counter() - start)
         return min(times) / (len(some) * layers[layer].nbytes) * fmean(each.nbytes for each in layers.values())
 
-    def _device_counts(self) -> NDArray[np.int64]:
-        shape = len(self._statistics), len(ops.Statistic)
-        return self._memory.download(min(self._statistics.values()), shape, np.int64)
+    def post_counts(self) -> None:
+        """Queues a copy of the statistics. Behind a running step, that costs the host no wait of its own."""
+        self.main.submit(ops.Copy(min(self._statistics.values()), self._posted.ctypes.data, self._posted.nbytes // 4))
 
     def window_misses(self) -> int:
-        """So far."""
-        return int(self._device_counts()[:, ops.Statistic.MISSES].sum())
+        """Up to the last `post_counts`, which the device must have finished."""
+        return sum(self._posted[:, ops.Statistic.MISSES].tolist())
 
     @property
     def can_read_ahead(self) -> bool:
@@ -201,7 +201,8 @@ class ExpertCache:
 
     @property
     def stats(self) -> CacheStats:
-        layers, host, counts = self._experts.layers, self._host_cache, self._device_counts()
+        layers, host = self._experts.layers, self._host_cache
+        counts = self._memory.download(min(self._statistics.values()), self._posted.shape, np.int64)
         if self._pools:
             counts += [self._walk.statistics[layer] for layer in layers]
         hit_bytes, miss_bytes, _ = (np.array([layer.nbytes for layer in layers.values()]) @ counts).tolist()

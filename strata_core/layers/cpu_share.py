@@ -103,9 +103,11 @@ class CpuShare:
         finally:
             self.is_on = False
 
-    def _record_part(self, steps: StepCache, operations: Operations, shape: _Shape, seconds: float) -> None:
-        with self._switched_on():
-            steps.record_part(operations, *shape, variant=True, seconds=seconds)
+    def _post_and_record(self, steps: StepCache, operations: Operations, shape: _Shape, seconds: float) -> None:
+        self._cache.post_counts()
+        if seconds:
+            with self._switched_on():
+                steps.record_part(operations, *shape, variant=True, seconds=seconds)
 
     def _run_shared(self, steps: StepCache, operations: Operations, shape: _Shape, share: float) -> Step:
         bell = self._host.bell
@@ -115,7 +117,7 @@ class CpuShare:
         with self._attending():
             with self._switched_on():
                 step = steps.get(operations, *shape, variant=True)
-            step.run()
+            step.run(self._cache.post_counts if self._balance else None)
         return step
 
     def run_window(self, steps: StepCache, operations: Operations, *shape: Hashable) -> bool:
@@ -137,7 +139,7 @@ class CpuShare:
         else:
             # Recording takes as long as several tokens, which a share that gained nothing would never repay.
             step = steps.get(operations, *shape)
-            step.run(partial(self._record_part, steps, operations, shape, idle) if idle else None)
+            step.run(partial(self._post_and_record, steps, operations, shape, idle))
         seconds, errands = perf_counter() - start, Errands(*self._host.doorbell.take_totals())
         before, self._misses = self._misses, self._cache.window_misses()
         if share and self._host.bell[ops.Bell.GAVE_UP]:

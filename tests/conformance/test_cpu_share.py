@@ -5,6 +5,7 @@ import os
 import threading
 import time
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -136,6 +137,22 @@ def test_recording_is_not_taken_for_a_plain_steps_time(gpu, tmp_path, settings, 
         for token in range(6):
             model._session.context.window([token])
     assert seen == [None] * 5
+
+
+def test_auto_is_told_each_steps_own_misses(gpu, tmp_path, settings, monkeypatch):
+    settings(CPU_SHARE="auto")
+    make_auto_share(monkeypatch)
+    totals = []
+    with (
+        strata.load(write_model(tmp_path / "m.gguf"), gpu, "30%", 64) as model,
+        mock.patch.object(Balance, "saw_step", autospec=True, side_effect=Balance.saw_step) as steps,
+    ):
+        for token in range(12):
+            model._session.context.window([token])
+            totals.append(model.stats.misses)
+    _, _, misses, _, errands = zip(*(call.args for call in steps.call_args_list), strict=True)
+    assert list(misses) == np.diff(totals).tolist()
+    assert len(set(misses)) > 1 and None in errands and any(errands)
 
 
 def test_a_step_that_is_half_recorded_does_not_outlast_the_model(gpu, tmp_path, settings, monkeypatch):
