@@ -14,7 +14,7 @@ constexpr int64_t kLeastBytes = 1;  // so that a test's small operations are div
 #else
 constexpr int64_t kLeastBytes = 24 << 10;
 #endif
-constexpr int64_t kMostBytes = 256 << 10, kMostRounds = 64;
+constexpr int64_t kMostBytes = 64 << 10, kMostRounds = 64;
 
 // Calls work(first, last) on ranges that cover [0, count), where an item takes about as long as reading `item_bytes`.
 template <class Work>
