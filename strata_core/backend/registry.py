@@ -84,6 +84,6 @@ def open_host() -> Backend:
     """The CPU, to work for a GPU. Kernels that the settings name are the GPU's."""
     plugin, device = choose_device(FALLBACK)
     settings = resolve(device.architecture, plugin.name, automatic_kernels())
-    # Memory's bandwidth needs no more. With every core spinning, the thread that drives the GPU is slowed, and so are
-    # the workers: a virtual machine's cores may be halves of real ones.
+    # With every core spinning, the workers slow each other and the thread that drives the GPU. A virtual machine may
+    # not tell which of its cores are halves of one.
     return Backend(plugin, replace(device, cores=max(1, device.cores * 3 // 4)), settings)
