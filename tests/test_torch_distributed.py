@@ -91,6 +91,11 @@ def test_a_bad_call_is_refused_on_both_ranks(outcomes):
         assert all(message in outcome[name].get("error", "") for outcome in outcomes), name
 
 
+def test_nothing_keeps_a_destroyed_group_whose_threads_could_abort_the_exit(outcomes):
+    expected = {"is_freed": True, "error": "the process group of these experts has been destroyed"}
+    assert [outcome["destroyed"] for outcome in outcomes] == [expected] * 2
+
+
 def test_it_needs_a_process_group(folder):
     with pytest.raises(strata.StrataError, match="after init_process_group"):
         split_experts(folder / "experts.gguf")

@@ -1,6 +1,7 @@
 """Experts divided among the ranks of a process group. Each rank computes its own, and the partial sums are added."""
 
 import os
+import weakref
 from typing import Any
 
 import torch
@@ -13,22 +14,29 @@ from strata_core.torch.experts import TensorExperts
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 
+# Nothing may keep a group past destroy_process_group(): if one of gloo's threads frees a tensor while Python exits,
+# the process aborts. Left for Transformers to import, this module would keep the group in its default arguments.
+if not dist.is_initialized():
+    import torch.distributed.nn
+
 
 class SplitExperts(TensorExperts):
     """What `split_experts` returns. Expert e of every layer belongs to rank e modulo the number of ranks."""
 
     def __init__(self, experts: Experts, count: int, group: dist.ProcessGroup) -> None:
         super().__init__(experts)
-        self._count, self._group = count, group
+        self._count, self._group = count, weakref.ref(group)
 
     def _sum(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if (group := self._group()) is None:
+            raise InputError("the process group of these experts has been destroyed")
         ids = ids.to(x.device, torch.int64)
-        self._check_agreement(layer, ids)
-        y = super()._sum(layer, x, ids.masked_fill(ids % self._group.size() != self._group.rank(), -1), weights)
-        dist.all_reduce(y, group=self._group)
+        self._check_agreement(layer, ids, group)
+        y = super()._sum(layer, x, ids.masked_fill(ids % group.size() != group.rank(), -1), weights)
+        dist.all_reduce(y, group=group)
         return y
 
-    def _check_agreement(self, layer: int, ids: Tensor) -> None:
+    def _check_agreement(self, layer: int, ids: Tensor, group: dist.ProcessGroup) -> None:
         """Ranks that sample with seeds of their own drift apart, and would then add up different tokens' experts.
 
         Ids are checked here too, so that every rank refuses a call at once and none is left waiting for the others.
@@ -37,7 +45,7 @@ class SplitExperts(TensorExperts):
         digest = (flat * torch.arange(1, len(flat) + 1, device=ids.device)).sum()
         summary = torch.cat([torch.stack([*flat.aminmax(), digest]), ids.new_tensor([layer, *ids.shape])])
         extremes = torch.stack([summary, -summary])  # one reduction gives the greatest and the least
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
         greatest, negated_least = extremes.tolist()
         if greatest != [-value for value in negated_least]:
             raise InputError(f"the ranks' calls differ at layer {layer}: give every rank the same tokens and seed")
