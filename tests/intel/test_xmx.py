@@ -15,6 +15,7 @@ from strata_core.backend.builder import UNTYPED, Builder
 from strata_core.backend.registry import choose_device, open_backend
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import TYPES
+from strata_cpu import probe
 from strata_sycl import compiler, plugin
 from support.arena import relative_error
 
@@ -39,7 +40,7 @@ def test_the_tile_is_right_on_a_stand_in_for_joint_matrix(xe2, monkeypatch):
 
 
 @pytest.mark.skipif(
-    "amx_tile" in Path("/proc/cpuinfo").read_text(),
+    "amx_tile" in probe.features().split(),
     reason="with AMX the runtime does not refuse the GPU's tile, and makes illegal instructions of it",
 )
 def test_a_device_that_refuses_the_tile_gets_the_decode_kernels(xe2, monkeypatch, caplog):
