@@ -15,7 +15,7 @@ import numpy as np
 from torch.profiler import ProfilerActivity, profile
 
 import strata_core as strata
-from strata_core.cache.balance import Balance
+from strata_core.cache.offload.policy import OffloadPolicy
 from strata_core.cli.workloads import OPENING
 
 SETTLING, TOKENS = 200, 32
@@ -59,9 +59,9 @@ def main() -> None:
         for _ in range(SETTLING):
             context.window([context.length])
         with (
-            # The profiler slows each launch, for which `auto` would blame the CPU's share, and pause it.
-            mock.patch.object(Balance, "is_paused", False),
-            mock.patch.object(Balance, "saw_step", autospec=True, side_effect=Balance.saw_step) as steps,
+            mock.patch.object(
+                OffloadPolicy, "saw_decode", autospec=True, side_effect=OffloadPolicy.saw_decode
+            ) as steps,
             profile(activities=[ProfilerActivity.CUDA]) as profiler,
         ):
             before = model.stats
@@ -75,7 +75,7 @@ def main() -> None:
         print(f"The mean of {TOKENS} tokens, with {misses / TOKENS:.1f} misses each, in ms")
         for label, milliseconds in charges(kernels).items():
             print(f"| {label} | {milliseconds / TOKENS:.2f} |")
-        if errands := [call.args[-1] for call in steps.call_args_list if call.args[-1]]:
+        if errands := [call.args[-2:] for call in steps.call_args_list if call.args[-2]]:
             experts, seconds = (sum(column) / TOKENS for column in zip(*errands, strict=True))
             print(f"| The CPU computes {experts:.1f} experts | {1e3 * seconds:.2f} |")
         print(f"It had a share in {len(errands)} of the tokens")

@@ -12,7 +12,8 @@ import pytest
 import strata_core as strata
 from strata_core.backend import operations as ops
 from strata_core.backend.registry import open_backend, open_host
-from strata_core.layers.host_experts import HostExperts
+from strata_core.cache.offload.worker import CpuWorker
+from strata_core.cache.sources import RamSource
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 from support import sanitizers
@@ -60,15 +61,17 @@ def test_two_callers_on_each_of_two_caches_that_fill_through_the_ring(path, sett
 class Device:
     """Does what kernels/errand.h does, from Python."""
 
-    def __init__(self, memory, path):
+    def __init__(self, backend, path):
+        memory = backend.memory
         with ModelFile(path) as file:
-            self.host = HostExperts(memory, find_experts(file), TOKENS, TOKENS * TOP_K)
+            experts = find_experts(file)
+            self.host = CpuWorker(memory, experts, RamSource(backend, experts, True), TOKENS, TOKENS * TOP_K)
         self._memory, self._bell = memory, self.host.bell.data
 
     def post(self, layer, x, ids):
         self.host.post_whole(ids.ravel())
         self._memory.upload(self.host.inputs, x)
-        return self.host.errand(layer, TOKENS, TOP_K)
+        return self.host.job(layer, TOKENS, TOP_K)
 
     def ring(self, errand):
         self._bell[ops.Bell.ERRAND] = errand
@@ -89,7 +92,7 @@ class Device:
 @contextmanager
 def opened_device(path):
     with open_backend("cpu") as backend:
-        yield Device(backend.memory, path)
+        yield Device(backend, path)
 
 
 @pytest.mark.parametrize(("cores", "workers"), [(1, 1), (2, 1), (4, 3), (16, 12)])

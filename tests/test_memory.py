@@ -28,6 +28,7 @@ def runtime_that_tells_only_its_total(total):
         free_bytes=lambda: total,
         allocate=lambda *_: next(addresses),
         register_host=lambda address, _: address,
+        free=lambda *_: None,
         synchronise=None,
     )
 
@@ -44,13 +45,12 @@ def test_what_has_been_taken_is_not_free(host_of_4_gib, unified, free):
     assert memory.free_bytes() == free
 
 
-def test_shards_share_one_allowance_for_pinning(host_of_4_gib, tmp_path, caplog):
+def test_shards_share_one_allowance_for_pinning(host_of_4_gib, tmp_path):
     memory = Memory(runtime_that_tells_only_its_total(GIB), CARD, True)
     data = np.empty(9 * GIB // 2, np.uint8).reshape(3, -1)  # never touched
     shards = [Shard(tmp_path / f"{n}.gguf", part, None) for n, part in enumerate(data, 1)]
     mapped = [memory.map(Tensor("", (), 0, shard, 32, 0)) for shard in shards]
     assert mapped == [shards[0].address + 32, shards[1].address + 32, 0]
-    assert "'3.gguf' in place (it is too large to pin)" in caplog.text
 
 
 def test_a_lookup_table_is_not_pinned_with_its_file(tmp_path):

@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 
 from strata_core.backend import tables
-from strata_core.backend.operations import OPERATIONS
 from strata_core.backend.settings import Setting, resolve
-from strata_core.backend.tunables import DECLARED, kernel_tunable, reference
+from strata_core.backend.tunables import DECLARED, reference
 from strata_core.errors import InputError
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
@@ -166,7 +165,6 @@ def test_shipped_tables_are_whole(settings, caplog):
         assert table.description
         assert name == "generic" or shipped[table.vendor].vendor == table.vendor
         assert all(row.note for row in table.rows.values() if row.evidence != "untested")
-    assert {settings("new").text(kernel_tunable(operation)) for operation in OPERATIONS} == {"auto"}
     assert not caplog.messages
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from strata_core.backend.registry import open_backend
 from strata_core.backend.tables import Row, Table, format_table, read_table
-from strata_core.backend.tunables import tunables
+from strata_core.backend.tunables import TUNABLES
 from strata_core.cli.main import main
 from strata_core.errors import BackendError
 from strata_core.tuning import probes, search
@@ -155,7 +155,7 @@ def test_version_1_of_a_table_is_written_and_read(tmp_path):
 
 def test_every_value_tried_is_one_that_its_tunable_takes():
     for knob in (*search.GPU_KNOBS, *search.cpu_knobs()):
-        assert [tunables()[knob.name].parse(value) for value in knob.values] == list(knob.values)
+        assert [TUNABLES[knob.name].parse(value) for value in knob.values] == list(knob.values)
 
 
 @pytest.mark.parametrize("probe", [probes.resident, probes.missing, probes.gated])

@@ -110,7 +110,7 @@ STRATA_MODULE(strata, module) {
            [](Doorbell* doorbell, uintptr_t bell, uintptr_t summary) {
              new (doorbell) Doorbell(static_cast<uint32_t*>(pointer(bell)), static_cast<int32_t*>(pointer(summary)));
            })
-      .def("add", &Doorbell::add, nb::keep_alive<1, 2>())
+      .def("add", &Doorbell::add, nb::arg(), nb::arg().none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("attend", &Doorbell::attend)
       .def("rest", &Doorbell::rest)
       .def("start", &Doorbell::start)

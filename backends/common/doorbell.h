@@ -15,9 +15,10 @@ class Doorbell {
   Doorbell(uint32_t* bell, const int32_t* summary) : bell_(bell), summary_(summary) {}
   ~Doorbell() { stop(); }
 
-  // Only while nothing can ring. Returns the errand's number.
-  int add(Step& step) {
-    errands_.push_back(&step);
+  // A job stages the posted misses, if it has a step for that, and computes the posted experts. Returns its number.
+  // It may be added only while nothing can ring.
+  int add(Step& compute, Step* stage) {
+    errands_.push_back({&compute, stage});
     return static_cast<int>(errands_.size()) - 1;
   }
 
@@ -60,9 +61,17 @@ class Doorbell {
     server_->wake.notify_one();
   }
 
+  // The device does not wait for a job that only stages, so the amount is read first, while it is still this job's.
   void run(int errand, Clock::time_point since) {
-    errands_[errand]->run();
-    amount_ += summary_[ops::kAmount];
+    const auto [compute, stage] = errands_[errand];
+    const int amount = summary_[ops::kAmount];
+    if (stage) {
+      stage->run();
+      since = Clock::now();
+      if (!amount) return;
+    }
+    compute->run();
+    amount_ += amount;
     nanoseconds_ += std::chrono::nanoseconds(Clock::now() - since).count();
   }
 
@@ -95,7 +104,7 @@ class Doorbell {
   const int32_t* const summary_;
   const pid_t process_ = getpid();
   std::unique_ptr<Server> server_ = std::make_unique<Server>();
-  std::deque<Step*> errands_;
+  std::deque<std::pair<Step*, Step*>> errands_;
   std::atomic<State> state_{State::kResting};
   std::atomic<int> own_errand_{kNone};
   std::atomic<int64_t> amount_{0}, nanoseconds_{0};

@@ -1,6 +1,7 @@
 // The cache's arithmetic. It is all in integers, so every device decides exactly as strata_core/cache/policy.py does.
 #pragma once
 
+#include "arithmetic.h"
 #include "operations.h"
 #include "primitives.h"
 
@@ -70,6 +71,11 @@ struct Division {
 };
 
 STRATA_DEVICE Division divide_misses(const ops::Share& share, uint32_t fraction, int misses) {
+  if (share.most_admitted && misses) {
+    const int nearest = (fraction * misses + ops::kShareOne / 2) / ops::kShareOne;
+    const int whole = greater(lesser(nearest, misses - 1), misses - share.most_admitted);
+    return {whole, 0, whole * ops::kShareOne};
+  }
   if (!fraction || !misses) return {};
   // The nearest that can be had: beyond all of gate and up, the next step is a whole expert.
   const int wanted = fraction * misses,

@@ -41,9 +41,10 @@ class ThreadPool {
 
   // Calls task(i) for each i in [0, count), here and on the workers, and returns when all are done.
   // It waits for tasks, never for threads, so a worker that has lost its core holds up nobody.
+  // With `most_threads`, the other workers stay idle and leave their cores to another pool.
   template <class Task>
-  void for_each(int count, const Task& task) {
-    if (count <= 1 || size_ == 1) {
+  void for_each(int count, const Task& task, int most_threads = 0) {
+    if (count <= 1 || size_ == 1 || most_threads == 1) {
       for (int i = 0; i < count; ++i) task(i);
       return;
     }
@@ -51,6 +52,7 @@ class ThreadPool {
     task_ = &task;
     call_ = [](const void* erased, int i) { (*static_cast<const Task*>(erased))(i); };
     count_ = count;
+    wanted_.store(most_threads ? most_threads : size_, std::memory_order_relaxed);
     unfinished_.store(count, std::memory_order_relaxed);
     unclaimed_ = count;
     announce();
@@ -64,7 +66,8 @@ class ThreadPool {
   // If the system allows no more threads, those that exist do all the tasks. A doorbell has nobody to throw to.
   void hire() {
     try {
-      for (; vacancies_ > 0 && !is_forked(); --vacancies_) crew_->workers.emplace_back([this] { serve(); });
+      for (; vacancies_ > 0 && !is_forked(); --vacancies_)
+        crew_->workers.emplace_back([this, number = size_ - vacancies_] { serve(number); });
     } catch (const std::system_error&) {
       vacancies_ = 0;
     }
@@ -83,8 +86,9 @@ class ThreadPool {
     if (done) unfinished_.fetch_sub(done, std::memory_order_release);
   }
 
-  void serve() {
-    const auto called = [this] { return unclaimed_ > 0 || stopping_; };
+  // The caller of for_each is thread 0.
+  void serve(int number) {
+    const auto called = [&] { return (unclaimed_ > 0 && number < wanted_) || stopping_; };
     while (!stopping_) {
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
       for (uint32_t spins = 1; !called(); ++spins) {
@@ -114,6 +118,7 @@ class ThreadPool {
   std::atomic<bool> stopping_{false};
 
   alignas(64) std::atomic<int> unclaimed_{0};
+  std::atomic<int> wanted_{0};
   const void* task_ = nullptr;
   void (*call_)(const void*, int) = nullptr;
   int count_ = 0;

@@ -21,7 +21,7 @@ from strata_core.backend.interface import (
 from strata_cpu import probe
 
 _NATIVE = {"x86_64": ["-march=native"], "aarch64": ["-march=native"], "ppc64le": ["-mcpu=native"]}
-_FOR_GPUS = "Tile", "Delegate", "Collect"
+_FOR_GPUS = "Tile", "Delegate", "FetchStaged", "Collect"
 _OPERATIONS = [op for op in operations.OPERATIONS if not op.__name__.startswith(_FOR_GPUS)]
 _DEFAULT_NAMES: dict[type, str] = {operations.Product: "simd"}
 

@@ -32,9 +32,7 @@ class Queue {
       : host_threads(host_threads), device_(static_cast<int>(device)), graphs_(graphs) {
     select();
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
-    int major = 0;
-    check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device_), "describe the device");
-    overlap = overlap_launches && major >= 9;
+    overlap = overlap_launches && attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
   }
   ~Queue() { cudaStreamDestroy(stream); }
 
@@ -55,15 +53,23 @@ class Queue {
   }
   void free(void* memory, bool pinned) { check(pinned ? cudaFreeHost(memory) : cudaFree(memory), "free memory"); }
 
+  // An integrated GPU counts the page cache as used, though the kernel gives that up on demand. So its figure is all
+  // of the RAM, which the caller lowers to what the host has available.
   size_t free_bytes() {
     size_t available = 0, total = 0;
     check(cudaMemGetInfo(&available, &total), "measure free memory");
-    return available;
+    return attribute(cudaDevAttrIntegrated) ? total : available;
   }
 
+  // A read-only mapping needs the read-only flag, unless the GPU uses the host's page tables. Some drivers lack it.
   void* register_host(void* memory, size_t bytes) {
-    if (cudaHostRegister(memory, bytes, cudaHostRegisterMapped | cudaHostRegisterReadOnly) != cudaSuccess)
-      return refused();
+    const auto registers = [&](cudaDeviceAttr is_supported, unsigned flags) {
+      if (!attribute(is_supported)) return false;
+      return cudaHostRegister(memory, bytes, cudaHostRegisterMapped | flags) == cudaSuccess || refused();
+    };
+    if (!registers(cudaDevAttrHostRegisterReadOnlySupported, cudaHostRegisterReadOnly) &&
+        !registers(cudaDevAttrPageableMemoryAccessUsesHostPageTables, 0))
+      return nullptr;
     void* on_device = nullptr;
     if (cudaHostGetDevicePointer(&on_device, memory, 0) == cudaSuccess) return on_device;
     cudaHostUnregister(memory);
@@ -155,6 +161,12 @@ class Queue {
   Graph* amending = nullptr;  // the next launch goes there, and not to the stream
 
  private:
+  int attribute(cudaDeviceAttr which) const {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, which, device_), "describe the device");
+    return value;
+  }
+
   template <class Enqueue>
   std::shared_ptr<CUgraph_st> record(const Enqueue& enqueue) {
     cudaGraph_t graph = nullptr;

@@ -1,5 +1,7 @@
 """Asks the HIP runtime what is there."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 from strata_core.backend.interface import BackendError, Device
@@ -7,6 +9,7 @@ from strata_rocm.targets import build_target, wave_widths
 
 # These are made only as parts of processors, so they have unified memory whether or not a runtime says so.
 _APUS = frozenset(f"gfx{n}" for n in ("902", "909", "90c", 1013, 1033, 1035, 1036, 1103, 1150, 1151, 1152, 1153))
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def _hip() -> Any:
@@ -47,8 +50,20 @@ def _describe(hip: Any, index: int) -> Device:
     if status:
         raise BackendError(f"the HIP runtime failed to describe GPU {index} ({status.name})")
     target = build_target(_text(properties.gcnArchName))
-    unified = bool(properties.integrated) or target in _APUS
-    return Device(index, _text(properties.name) or target, target, unified, wave_widths(target))
+    is_apu = bool(properties.integrated) or target in _APUS
+    carved_out = is_apu and _allocates_from_a_carve_out(properties)
+    name = _text(properties.name) or target
+    return Device(index, name, target, is_apu and not carved_out, wave_widths(target), has_carve_out=carved_out)
+
+
+def _allocates_from_a_carve_out(properties: Any) -> bool:
+    """amdgpu serves an APU's allocations from the GTT, which is the host's RAM, unless the carve-out is as large."""
+    folder = _PCI_DEVICES / f"{properties.pciDomainID:04x}:{properties.pciBusID:02x}:{properties.pciDeviceID:02x}.0"
+    try:
+        vram, gtt = (int((folder / f"mem_info_{pool}_total").read_text()) for pool in ("vram", "gtt"))
+    except OSError:  # WSL2 has no amdgpu. A GPU with more memory than the host cannot be using the host's.
+        return bool(properties.totalGlobalMem > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"))
+    return vram >= gtt
 
 
 def _text(field: bytes | str) -> str:

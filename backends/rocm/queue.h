@@ -58,7 +58,8 @@ class Queue {
     return available;
   }
 
-  // AMD ignores hipHostRegisterReadOnly. Its bit means coarse-grained, which suits a file: the device may cache it.
+  // Coarse-grained memory would suit a file, since the device may cache it. Runtimes may ignore that flag, so on an
+  // APU the caller times the mapping against the device's own memory.
   void* register_host(void* memory, size_t bytes) {
     if (hipHostRegister(memory, bytes, hipHostRegisterMapped | hipExtHostRegisterCoarseGrained) != hipSuccess)
       return refused();

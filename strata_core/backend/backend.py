@@ -16,7 +16,7 @@ from strata_core.backend.operations import OPERATIONS, Operation, Product, TileP
 from strata_core.backend.self_check import needs_portable_product, tiles_are_right
 from strata_core.backend.settings import Settings
 from strata_core.backend.steps import Beside, HostTurn, Rejoin, Step
-from strata_core.backend.tunables import AUTO, PREFIX, kernel_tunable
+from strata_core.backend.tunables import AUTO, PREFIX
 from strata_core.errors import BackendError, InputError
 from strata_core.weights.types import QuantType
 
@@ -43,13 +43,12 @@ def candidates(plugin: Plugin, settings: Settings) -> dict[type[Operation], list
 
     def allowed(operation: type[Operation]) -> list[Implementation]:
         offered = [found for found in plugin.implementations if found.operation is operation]
-        variable = kernel_tunable(operation)
-        if (name := settings.text(variable)) == AUTO:
+        if operation is not Product or (name := settings.text("KERNEL_PRODUCT")) == AUTO:
             return offered
         if chosen := [found for found in offered if found.name.lower() == name.lower()]:
             return chosen
         names = ", ".join([AUTO, *(found.name for found in offered)])
-        raise InputError(f"{PREFIX}{variable} must be one of {names} on the {plugin.name} backend, not {name!r}")
+        raise InputError(f"{PREFIX}KERNEL_PRODUCT must be one of {names} on the {plugin.name} backend, not {name!r}")
 
     return {operation: allowed(operation) for operation in OPERATIONS}
 

@@ -8,7 +8,7 @@ from strata_core.backend.interface import Device, Implementation, Plugin, Runtim
 from strata_core.backend.memory import ALIGNMENT
 from strata_core.backend.operations import OPERATIONS
 from strata_core.backend.settings import Settings, resolve
-from strata_core.backend.tunables import automatic_kernels
+from strata_core.backend.tunables import AUTO
 
 
 class _Runtime:
@@ -54,5 +54,5 @@ def imagine_backend(architecture: str, vram: int | None, ram: int) -> Backend:
     """With no `vram`, the device shares the host's memory. The sizes are what is free."""
     name, widths = "that machine" if vram is None else "that GPU", (32, 16, 64)
     device = Device(0, name, architecture, vram is None, widths, is_gpu=architecture != "cpu")
-    overrides = {"SELF_CHECK": 0, **automatic_kernels()}
+    overrides = {"SELF_CHECK": 0, "KERNEL_PRODUCT": AUTO}
     return Backend(_Plugin(device, ram if vram is None else vram), device, resolve(architecture, None, overrides), ram)

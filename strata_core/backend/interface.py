@@ -31,11 +31,12 @@ class Device:
     index: int
     name: str
     architecture: str  # picks the table of defaults and the compiler's target: sm_90, gfx1151, x86_64
-    unified_memory: bool  # the device's memory is the host's, so a cache would only hold second copies
+    unified_memory: bool  # the device allocates from the host's RAM, so a cache would only hold second copies
     subgroup_widths: tuple[int, ...] = (32,)  # the default comes first
     max_allocation: int = 1 << 62
     is_gpu: bool = True  # `auto` prefers a GPU, and never runs GPU kernels on a processor
     cores: int = 0  # of the host's own processor, that this process may use
+    has_carve_out: bool = False  # an integrated GPU allocates from RAM that the firmware has set aside for it
 
 
 class Place(IntEnum):
@@ -50,7 +51,7 @@ class Place(IntEnum):
 
 @dataclass(frozen=True)
 class Implementation:
-    """One way to do one operation. STRATA_KERNEL_<OPERATION> picks by name; `auto` takes the first that accepts."""
+    """One way to do one operation. The first that accepts is used, unless STRATA_KERNEL_PRODUCT names one."""
 
     operation: type[operations.Operation]
     name: str

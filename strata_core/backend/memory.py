@@ -1,7 +1,6 @@
 """One owner for all that a model takes from a device, so that closing it gives everything back."""
 
 import ctypes
-import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,12 +14,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from strata_core.backend.interface import Device, Runtime
 from strata_core.errors import BackendError
-from strata_core.sizes import format_size, round_up
+from strata_core.sizes import MIB, format_size, round_up
 from strata_core.weights.gguf_file import Shard, Tensor
 
 ALIGNMENT = 16
 _CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _PINNABLE_SHARE = 0.9  # of the host's available memory; pinning the rest would leave the system nothing
+_PINNED_RESERVE = 48 * MIB  # for the small buffers that are pinned after the weights
+_UPLOAD_PIECE = 16 * MIB
 
 
 class NoRoomError(BackendError):
@@ -66,20 +67,30 @@ class Memory:
     def __init__(self, runtime: Runtime, device: Device, may_register: bool, host_bytes: int | None = None) -> None:
         self._runtime = runtime
         self._device = device
-        self._may_register = may_register
+        self.may_register = may_register
         self._allocations: dict[int, _Allocation] = {}  # by address
-        # These are counted here, since Linux grants more than it has, pinned pages of a file still show as available,
+        # Both are counted here, since Linux grants more than it has, pinned pages of a file still show as available,
         # and some drivers tell only a device's total.
-        host = available_host_bytes() if host_bytes is None else host_bytes
-        self.pinnable = int(_PINNABLE_SHARE * host)
+        self._host_room = available_host_bytes() if host_bytes is None else host_bytes
+        self._left_to_the_system = self._host_room - int(_PINNABLE_SHARE * self._host_room)
         with device_errors():
-            self._room = min(runtime.free_bytes(), host) if device.unified_memory else runtime.free_bytes()
+            self._device_room = runtime.free_bytes()
         self._mappings: dict[int, tuple[Shard, int]] = {}  # by host address: its shard, kept alive, and device address
         self._waits: list[Callable[[], None]] = [runtime.synchronise]
 
+    @property
+    def pinnable(self) -> int:
+        """The host's RAM that can still be spared."""
+        return max(0, self._host_room - self._left_to_the_system)
+
+    @property
+    def _room(self) -> int:
+        """On unified memory an allocation must fit both the driver's limit and the RAM."""
+        return max(0, min(self._device_room, self._host_room) if self._device.unified_memory else self._device_room)
+
     def _count(self, nbytes: int, pinned: bool) -> None:
-        self.pinnable -= nbytes if pinned else 0
-        self._room -= nbytes if self._device.unified_memory or not pinned else 0
+        self._host_room -= nbytes if pinned or self._device.unified_memory else 0
+        self._device_room -= 0 if pinned else nbytes
 
     def allocate(self, nbytes: int, purpose: str, pinned: bool = False) -> int:
         nbytes = round_up(max(nbytes, 1), ALIGNMENT)
@@ -93,6 +104,10 @@ class Memory:
         self._count(nbytes, pinned)
         return address
 
+    def _free_all_but(self, kept: set[int]) -> None:
+        for address in self._allocations.keys() - kept:
+            self.free(address)
+
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
         """If the block fails, what it allocated is freed."""
@@ -100,9 +115,17 @@ class Memory:
         try:
             yield
         except BaseException:
-            for address in self._allocations.keys() - before:
-                self.free(address)
+            self._free_all_but(before)
             raise
+
+    @contextmanager
+    def temporary(self) -> Iterator[None]:
+        """What the block allocates is freed at its end."""
+        before = set(self._allocations)
+        try:
+            yield
+        finally:
+            self._free_all_but(before)
 
     def taken(self, pinned: bool = False) -> Counter[str]:
         """Bytes by purpose."""
@@ -119,6 +142,23 @@ class Memory:
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         storage = (ctypes.c_uint8 * nbytes).from_address(self.allocate(nbytes, purpose, pinned=True))
         return np.frombuffer(memoryview(storage), dtype).reshape(shape)
+
+    def allocate_pageable(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+        """Ordinary RAM, which only the host can read. It is freed with the array."""
+        self._host_room -= math.prod(shape)
+        return np.empty(shape, np.uint8)
+
+    @contextmanager
+    def pinning_weights(self) -> Iterator[None]:
+        """A system may cap pinned memory, as WSL2 does, and weights that took all of it would leave none for a step."""
+        with device_errors():
+            reserve = self._runtime.allocate(_PINNED_RESERVE, True)
+        try:
+            yield
+        finally:
+            if reserve:
+                with device_errors():
+                    self._runtime.free(reserve, True)
 
     def place(self, array: NDArray[Any], purpose: str) -> int:
         address = self.allocate(array.nbytes, purpose)
@@ -137,8 +177,12 @@ class Memory:
             return min(self._runtime.free_bytes(), self._room)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
-        array = np.ascontiguousarray(array)
-        self.copy(address, array.ctypes.data, array.nbytes)
+        """A file's pages go by way of a small copy: ROCm has hung once some gigabytes of them were handed to it."""
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        is_from_a_file = self._device.is_gpu and not array.flags.writeable
+        for first in range(0, data.nbytes, _UPLOAD_PIECE):
+            piece = np.array(data[first : first + _UPLOAD_PIECE], copy=is_from_a_file)
+            self.copy(address + first, piece.ctypes.data, piece.nbytes)
 
     def download(self, address: int, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         array = np.empty(shape, dtype)
@@ -154,23 +198,30 @@ class Memory:
         """Where the device can read it in its file, or 0 if it cannot."""
         region = tensor.shard.region_at(tensor.offset)
         if region.address not in self._mappings:
-            self._mappings[region.address] = region, self._register(region) if self._may_register else 0
+            self._mappings[region.address] = region, self._register(region) if self.may_register else 0
         base = self._mappings[region.address][1]
         return base and base + tensor.address - region.address
 
     def _register(self, shard: Shard) -> int:
-        if self._device.is_gpu and shard.nbytes > self.pinnable:
-            reason = "it is too large to pin"
-        else:
-            with device_errors():
-                if address := self._runtime.register_host(shard.address, shard.nbytes):
-                    self._count(shard.nbytes if self._device.is_gpu else 0, pinned=True)
-                    return address
-            reason = "the system refused"
-        logging.getLogger("strata").warning(
-            f"the device cannot read {shard.path.name!r} in place ({reason}): misses go through a pinned ring"
-        )
-        return 0
+        nbytes = shard.nbytes if self._device.is_gpu else 0  # a processor pins nothing
+        if nbytes > self.pinnable:
+            return 0
+        with self.pinning_weights(), device_errors():
+            address = self._runtime.register_host(shard.address, shard.nbytes)
+        self._count(nbytes if address else 0, pinned=True)
+        return address
+
+    @contextmanager
+    def mapped_briefly(self, data: NDArray[np.uint8]) -> Iterator[int]:
+        """Yields the device's address for a part of a file that has not been mapped yet, or 0."""
+        with device_errors():
+            address = self._runtime.register_host(data.ctypes.data, data.nbytes) if self.may_register else 0
+        try:
+            yield address
+        finally:
+            if address:
+                with device_errors():
+                    self._runtime.unregister_host(data.ctypes.data)
 
     def before_release(self, wait: Callable[[], None]) -> None:
         """For whatever else may be reading or writing this memory: `wait` returns once it has stopped."""

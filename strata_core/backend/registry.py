@@ -12,7 +12,7 @@ from numbers import Integral
 from strata_core.backend.backend import Backend
 from strata_core.backend.interface import Device, Plugin
 from strata_core.backend.settings import resolve
-from strata_core.backend.tunables import automatic_kernels
+from strata_core.backend.tunables import AUTO
 from strata_core.errors import BackendError, InputError, quoted
 
 GROUP = "strata_core.backends"
@@ -65,7 +65,7 @@ def choose_device(backend: str = "auto", device: int | None = None) -> tuple[Plu
         raise BackendError(f"the {plugin.name} backend is not usable: {error}") from None
     if device is None:
         # A discrete GPU before an integrated one, and either before a processor.
-        return plugin, min(devices, key=lambda found: (not found.is_gpu, found.unified_memory))
+        return plugin, min(devices, key=lambda found: (not found.is_gpu, found.unified_memory or found.has_carve_out))
     for found in devices:
         if found.index == device:
             return plugin, found
@@ -80,10 +80,14 @@ def open_backend(
     return Backend(plugin, chosen, resolve(chosen.architecture, plugin.name, overrides))
 
 
+def host_cores() -> int:
+    return choose_device(FALLBACK)[1].cores
+
+
 def open_host() -> Backend:
     """The CPU, to work for a GPU. Kernels that the settings name are the GPU's."""
     plugin, device = choose_device(FALLBACK)
-    settings = resolve(device.architecture, plugin.name, automatic_kernels())
+    settings = resolve(device.architecture, plugin.name, {"KERNEL_PRODUCT": AUTO})
     # With every core spinning, the workers slow each other and the thread that drives the GPU. A virtual machine may
     # not tell which of its cores are halves of one.
     return Backend(plugin, replace(device, cores=max(1, device.cores * 3 // 4)), settings)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from strata_core.backend import tables
 from strata_core.backend.tables import Row, Table
-from strata_core.backend.tunables import OTHER_VARIABLES, PREFIX, Flag, Tunable, Value, tunables
+from strata_core.backend.tunables import OTHER_VARIABLES, PREFIX, RETIRED, TUNABLES, Flag, Tunable, Value
 from strata_core.errors import InputError
 from strata_core.files import expanded
 
@@ -57,7 +57,7 @@ def resolve(
         _argument_table(overrides or {}),
     ]
     chosen = {name: Setting(row.value, t.name, row.evidence) for t in layers for name, row in t.rows.items()}
-    return Settings({name: chosen[name] for name in tunables()})
+    return Settings({name: chosen[name] for name in TUNABLES})
 
 
 def tuned_path(architecture: str, environ: Mapping[str, str] = os.environ) -> Path:
@@ -95,28 +95,32 @@ def _tuned_table(architecture: str, environ: Mapping[str, str]) -> Table:
 
 
 def _environment_table(environ: Mapping[str, str]) -> Table:
-    given = (tunable for tunable in tunables().values() if tunable.variable in environ)
+    given = (tunable for tunable in TUNABLES.values() if tunable.variable in environ)
     return Table("environment", {tunable.name: Row(tunable.parse(environ[tunable.variable])) for tunable in given})
 
 
 def _argument_table(overrides: Mapping[str, object]) -> Table:
     rows = {}
     for name, given in overrides.items():
-        tunable = tunables().get(name.upper().removeprefix(PREFIX))
+        tunable = TUNABLES.get(name.upper().removeprefix(PREFIX))
         if tunable is None:
-            raise InputError(f"{name!r} is not a tunable; {tables.suggestion(name, tunables())}")
+            raise InputError(f"{name!r} is not a tunable; {tables.suggestion(name, TUNABLES)}")
         if given is not None:
             rows[tunable.name] = Row(tunable.parse(given))
     return Table("argument", rows)
 
 
+def _is_ignored(variable: str) -> bool:
+    return variable.startswith("STRATA_TEST_") or variable.removeprefix(PREFIX) in RETIRED
+
+
 def _warn_of_unknown_variables(architecture: str, environ: Mapping[str, str]) -> None:
     switchable = [name for name, table in tables.shipped_tables().items() if table.vendor]
     known = [
-        *(tunable.variable for tunable in tunables().values()),
+        *(tunable.variable for tunable in TUNABLES.values()),
         *(variable for variable in OTHER_VARIABLES if variable.isidentifier()),
         *(_switch(name).variable for name in (*switchable, tables.canonical(architecture))),
     ]
     for name in environ:
-        if name.upper().startswith(PREFIX) and name not in known and not name.startswith("STRATA_TEST_"):
+        if name.upper().startswith(PREFIX) and name not in known and not _is_ignored(name):
             tables.warn_once(f"{name!r} is not a setting and is ignored; {tables.suggestion(name, known)}")

@@ -1,15 +1,12 @@
 """Operations that are recorded once and run many times."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 from strata_core.backend.interface import Runtime
 from strata_core.backend.operations import Operation
 from strata_core.errors import BackendError
-
-Kept = TypeVar("Kept")
 
 
 @dataclass(frozen=True)
@@ -39,16 +36,9 @@ class Step:
         self._parts = parts
         self.segments = segments  # 1 means that the host has no part in it
         self.whole: Any = whole if segments == 1 else None  # the binding's step, if that is all of it
-        self._runs = 0
-
-    @property
-    def is_warm(self) -> bool:
-        """Whether the last run was a usual one. The first loads kernels, and the second makes the graph."""
-        return self._runs > 2
 
     def run(self, meanwhile: Callable[[], None] | None = None) -> None:
         """Returns when the device has finished. The host does `meanwhile` while it would wait for that."""
-        self._runs += 1
         try:
             for part in self._parts:
                 part()
@@ -68,37 +58,12 @@ class StepCache:
     def __init__(self, record: Callable[[Iterable[Operation]], Step], size: int) -> None:
         self._record, self._size = record, size
         self._steps: dict[Hashable, Step] = {}
-        self._unfinished: dict[Hashable, tuple[list[Operation], Iterator[Operation]]] = {}  # so far, and the rest
 
     def get(self, operations: Callable[..., Iterable[Operation]], *shape: Hashable, variant: bool = False) -> Step:
         """The step of `operations(*shape)`."""
         key = shape, variant
         step = self._steps.pop(key, None) or self._record(operations(*shape))
-        self._keep(self._steps, key, step)
+        self._steps[key] = step
+        if len(self._steps) > self._size:
+            del self._steps[next(iter(self._steps))]
         return step
-
-    def has(self, *shape: Hashable, variant: bool) -> bool:
-        return (shape, variant) in self._steps
-
-    def record_part(
-        self, operations: Callable[..., Iterable[Operation]], *shape: Hashable, variant: bool, seconds: float
-    ) -> None:
-        """Works towards recording that step for about this long, and by at least one operation."""
-        key, deadline = (shape, variant), perf_counter() + seconds
-        begun = self._unfinished.pop(key, None)  # so one that is interrupted is dropped
-        made, rest = begun or ([], iter(operations(*shape)))
-        for operation in rest:
-            made.append(operation)
-            if perf_counter() >= deadline:
-                self._keep(self._unfinished, key, (made, rest))
-                return
-        self._keep(self._steps, key, self._record(made))
-
-    def drop_unfinished(self) -> None:
-        """Each refers to its function's owner, which would then last until a collection."""
-        self._unfinished.clear()
-
-    def _keep(self, kept: dict[Hashable, Kept], key: Hashable, newest: Kept) -> None:
-        kept[key] = newest
-        if len(kept) > self._size:
-            del kept[next(iter(kept))]

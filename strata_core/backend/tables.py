@@ -5,14 +5,14 @@ import logging
 import re
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
-from strata_core.backend.tunables import AUTO, PREFIX, Name, Tunable, Value, tunables
+from strata_core.backend.tunables import PREFIX, RETIRED, TUNABLES, Tunable, Value
 from strata_core.errors import InputError
 from strata_core.files import read_text
 
@@ -93,11 +93,11 @@ def _parse_table(document: dict[str, object], name: str, where: str) -> Table:
 
     rows: dict[str, Row] = {}
     for key, fields in document.items():
-        if key in HEADER_KEYS:
+        if key in HEADER_KEYS or key.upper().removeprefix(PREFIX) in RETIRED:
             continue
-        tunable = tunables().get(key.upper().removeprefix(PREFIX))
+        tunable = TUNABLES.get(key.upper().removeprefix(PREFIX))
         if tunable is None:
-            warn_once(f"{where}: row {key!r:.60} is not a tunable and is ignored; {suggestion(key, tunables())}")
+            warn_once(f"{where}: row {key!r:.60} is not a tunable and is ignored; {suggestion(key, TUNABLES)}")
         elif tunable.name in rows:
             raise InputError(f"row {tunable.name} is given twice")
         else:
@@ -142,9 +142,7 @@ def shipped_tables() -> dict[str, Table]:
 
 def generic_table() -> Table:
     """Has a row for every tunable."""
-    table = shipped_tables()["generic"]
-    kernels = {name: Row(AUTO) for name, tunable in tunables().items() if isinstance(tunable.accepts, Name)}
-    return replace(table, rows=kernels | table.rows)
+    return shipped_tables()["generic"]
 
 
 def canonical(architecture: str) -> str:

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from functools import cache
 
 from strata_core.errors import InputError, quoted, spelt
 
@@ -150,7 +149,15 @@ DECLARED = (
     Tunable("VRAM_HEADROOM_MIB", Integer(0, 65536), "Device memory that `expert_cache=auto` leaves free, in MiB."),
     Tunable("REFILL_PARTS", Flag(), "Refill lent slots straight from the mapping; 0 stages them in the pinned ring."),
     Tunable("SELF_CHECK", Flag(), "Check a newly built plugin's fast kernels against the reference, once."),
+    Tunable("KERNEL_PRODUCT", Name(), "The implementation of the matrix-vector product."),
 )
+TUNABLES = {tunable.name: tunable for tunable in DECLARED}
+
+# Release 0.1.0 had a variable for every kernel, and tuned files hold those keys. These had nothing to choose from.
+_RETIRED_KERNELS = """ACTIVATE ATTEND COLLECT COMBINE CONVOLVE COPY DELEGATE DELIVER DEQUANTISE GATED_DOWN GATED_LOW
+    GATED_MEAN GATED_NORM GATED_UP INDEX_TOKENS NORMALISE PAIR_NORMS PULL PULL_THROUGH_RING RECALL RECEIVE RECUR RESOLVE
+    ROTATE ROUTE SCORE_GROUPS SELECT_GROUPS SORT TILE_ATTEND TILE_GATED_DOWN TILE_GATED_UP TILE_PRODUCT TILE_RECUR"""
+RETIRED = frozenset(f"KERNEL_{name}" for name in _RETIRED_KERNELS.split())  # accepted, and ignored
 
 OTHER_VARIABLES = {
     "STRATA_HOME": "The cache folder. Default: `$XDG_CACHE_HOME/strata`.",
@@ -168,35 +175,13 @@ OTHER_VARIABLES = {
 }
 
 
-@cache
-def tunables() -> dict[str, Tunable]:
-    """The declared tunables, then a KERNEL_<OPERATION> for each operation, by name."""
-    from strata_core.backend.operations import OPERATIONS
-
-    kernels = (
-        Tunable(kernel_tunable(operation), Name(), f"The implementation of `{operation.__name__}`.")
-        for operation in OPERATIONS
-    )
-    return {tunable.name: tunable for tunable in (*DECLARED, *kernels)}
-
-
-def kernel_tunable(operation: type) -> str:
-    """Product gives KERNEL_PRODUCT; RmsNorm and RMSNorm give KERNEL_RMS_NORM."""
-    return "KERNEL_" + re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", operation.__name__).upper()
-
-
-def automatic_kernels() -> dict[str, str]:
-    """Overrides for a backend other than the one whose implementations the user may have named."""
-    return {name: AUTO for name, tunable in tunables().items() if tunable not in DECLARED}
-
-
 def reference() -> str:
     """The Markdown tables that end docs/settings.md."""
     from strata_core.backend.tables import generic_table
 
     generic = generic_table().rows
     lines = ["| Variable | Values | Generic | Meaning |", "|---|---|---|---|"]
-    for name, tunable in tunables().items():
+    for name, tunable in TUNABLES.items():
         lines.append(f"| `{tunable.variable}` | {tunable.accepts} | {generic[name].value} | {tunable.meaning} |")
     lines += ["", "| Other variable | Meaning |", "|---|---|"]
     lines += [f"| `{variable}` | {meaning} |" for variable, meaning in OTHER_VARIABLES.items()]

@@ -1,12 +1,13 @@
-"""The disk tier's cache of experts in pinned memory, from which the device pulls its misses.
+"""The disk tier's cache of experts in RAM, which is pinned where the system allows that much.
 
 It evicts the expert that windows have asked for least, by a count that fades. What a prompt or a guess brings in adds
 nothing to that count, so it goes first.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
-from strata_core.backend.memory import Memory
+from strata_core.backend.memory import Memory, NoRoomError
 from strata_core.cache.plan import CachePlan, Indices, PoolPlan
 from strata_core.weights.disk import Disk, Reads, abandon, finish
 from strata_core.weights.experts import ExpertSet
@@ -15,9 +16,8 @@ _HALF_LIFE = 256  # in tokens, or more. It is long, since the device's cache has
 
 
 class HostPool:
-    def __init__(self, memory: Memory, plan: PoolPlan, experts: int) -> None:
-        self.plan = plan
-        self.slabs = [memory.allocate_pinned((plan.slots, stride), np.uint8, "host cache") for stride in plan.strides]
+    def __init__(self, plan: PoolPlan, experts: int, slabs: list[NDArray[np.uint8]]) -> None:
+        self.plan, self.slabs = plan, slabs
         self.slot_of = np.full((len(plan.layers), experts), -1)
         self.heat = np.full(self.slot_of.shape, -np.inf)  # log2 of the sum, over uses, of 2^(time / half-life)
         self.owner = np.full(plan.slots, -1)
@@ -40,7 +40,14 @@ class HostPool:
 class HostCache:
     def __init__(self, memory: Memory, experts: ExpertSet, disk: Disk, plan: CachePlan) -> None:
         self._experts, self._disk, self.plan = experts, disk, plan
-        pools = [HostPool(memory, pool, experts.count) for pool in plan.pools]
+        shapes = [[(pool.slots, stride) for stride in pool.strides] for pool in plan.pools]
+        try:
+            with memory.pinning_weights(), memory.all_or_nothing():
+                slabs = [[memory.allocate_pinned(shape, np.uint8, "host cache") for shape in pool] for pool in shapes]
+            self.is_pinned = True
+        except NoRoomError:
+            slabs, self.is_pinned = [[memory.allocate_pageable(shape) for shape in pool] for pool in shapes], False
+        pools = [HostPool(pool, experts.count, own) for pool, own in zip(plan.pools, slabs, strict=True)]
         self.pools = {layer: pool for pool in pools for layer in pool.plan.layers}
         self._visits = 0
         self.hit_bytes = self.read_bytes = 0

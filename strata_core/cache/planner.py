@@ -3,18 +3,17 @@
 It plans by allocating, and by giving back what does not suit. So a plan that has been made holds.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import partial
-from typing import TypeVar
 
 from strata_core.backend.backend import Backend
 from strata_core.backend.memory import ALIGNMENT, NoRoomError
 from strata_core.backend.operations import MAX_PAIRS, MAX_TOKENS, MAX_WINDOW
 from strata_core.cache.budget import Budget
 from strata_core.cache.host_cache import HostCache
+from strata_core.cache.placement import Placement
 from strata_core.cache.plan import CachePlan, plan_cache
 from strata_core.cache.pool import Pool
 from strata_core.cache.request import Request
@@ -22,9 +21,6 @@ from strata_core.errors import InputError
 from strata_core.sizes import MIB, format_size
 from strata_core.weights.disk import Disk
 from strata_core.weights.experts import ExpertSet
-from strata_core.weights.shards import Shard
-
-Taken = TypeVar("Taken")
 
 _SHORT_CHUNK = 256  # a chunk this short yields no more to the cache
 _WORK_SHARE = 1 / 4  # of what it shares with an automatic cache, the most that an automatic chunk takes
@@ -54,27 +50,18 @@ class MemoryPlan:
         return lines
 
 
-def open_disk(backend: Backend, request: Request, shards: Iterable[Shard], host_bytes: int) -> Disk | None:
-    """The disk tier, if it was asked for, or if the host cannot spare `host_bytes` for the mapping."""
-    if not (host_bytes > backend.memory.pinnable if request.ssd_streaming is None else request.ssd_streaming):
-        return None
-    disk = Disk(shards, backend.settings.integer("IO_THREADS"))
-    backend.memory.before_release(disk.close)
-    return disk
-
-
 class Planner:
-    def __init__(self, backend: Backend, experts: ExpertSet, request: Request, disk: Disk | None) -> None:
+    def __init__(self, backend: Backend, experts: ExpertSet, request: Request, placement: Placement) -> None:
         self._backend, self._memory, self._experts, self._request = backend, backend.memory, experts, request
-        self._disk, self._spared = disk, backend.settings.integer("VRAM_HEADROOM_MIB") * MIB
+        self._in_place = placement.in_place
+        self._disk, self._spared = placement.disk, backend.settings.integer("VRAM_HEADROOM_MIB") * MIB
         self.pools: list[Pool] = []
         self.host_cache: HostCache | None = None
 
     def allocate(self, most_tokens: int, top_k: int, take_work_space: Callable[[int], None]) -> MemoryPlan:
         """Takes everything that is left to take. `take_work_space(chunk)` may be called again with a smaller one."""
         experts, request = self._experts, self._request
-        shares_memory = self._backend.device.unified_memory
-        if self._disk and shares_memory:
+        if self._disk and self._cache_would_take_the_ram():
             self._take_host_cache(self._disk, passes_through=True)
         wanted = request.chunk or self._backend.settings.integer("PROMPT_CHUNK")
         chunk, least = min(wanted, most_tokens, MAX_TOKENS, MAX_PAIRS // top_k), max(MAX_WINDOW, request.chunk_multiple)
@@ -88,7 +75,7 @@ class Planner:
                 if chunk == least:
                     raise
                 chunk //= 2
-        if self._disk and not shares_memory:
+        if self._disk and not self.host_cache:
             self._take_host_cache(self._disk, passes_through=cache.is_complete)
         useful = _FEW_TOKENS * len(experts.layers) * experts.top_k
         return MemoryPlan(chunk, headroom, cache, self.host_cache.plan if self.host_cache else None, useful)
@@ -106,35 +93,49 @@ class Planner:
             return headroom, self._take_pools(plan)
         if self._reads_in_place():
             return headroom, CachePlan((), len(self._experts.layers) * self._experts.count)
-        spare = max(0, free - self._spared)
+        spare = self._spare_bytes()
         crowds_the_cache = spare < self._experts.nbytes and headroom > _WORK_SHARE * (headroom + spare)
         if crowds_the_cache and chunk > _SHORT_CHUNK and self._request.chunk_may_yield:
             raise NoRoomError("the work space crowds the cache")
         try:
-            return headroom, self._take_most(spare, self._take_pools)
+            return headroom, self._take_most(spare)
         except InputError as error:
             spared = f"STRATA_VRAM_HEADROOM_MIB spares {format_size(self._spared)}"
             raise NoRoomError(f"{name} has {format_size(free)} free and {spared}, so {error}") from None
 
+    def _spare_bytes(self) -> int:
+        free = self._memory.free_bytes()
+        if self._backend.device.unified_memory and not self._disk:  # the system needs its share of the same RAM
+            free = min(free, self._memory.pinnable)
+        return max(0, free - self._spared)
+
+    def _cache_would_take_the_ram(self) -> bool:
+        """On unified memory it does, unless the driver caps the GPU's allocations well below the RAM, as a GTT does."""
+        is_capped = self._memory.free_bytes() < _HOST_SHARE * self._memory.pinnable
+        return self._backend.device.unified_memory and not (is_capped and self._request.host_cache.unit == "auto")
+
     def _reads_in_place(self) -> bool:
-        """On unified memory a slot would be a second copy of bytes that the device can read just as fast."""
-        parts = [part for layer in self._experts.layers.values() for part in layer.parts]
+        """On unified memory a slot is a second copy, which pays only if the mapping is slow and most experts fit."""
+        parts, nbytes = [part for layer in self._experts.layers.values() for part in layer.parts], self._experts.nbytes
+        if not self._backend.device.unified_memory or self._disk:
+            return False
+        if not self._in_place and self._spare_bytes() >= nbytes:
+            return False
         return (
-            self._backend.device.unified_memory
-            and not self._disk
-            and all(part.offset % ALIGNMENT == part.stride % ALIGNMENT == 0 for part in parts)
+            all(part.offset % ALIGNMENT == part.stride % ALIGNMENT == 0 for part in parts)
             and all(self._memory.map(part.tensor) for part in parts)
+            and (self._in_place or self._spare_bytes() < nbytes / 2)
         )
 
     def _plan(self, budget: Budget, name: str = "expert cache") -> CachePlan:
         return plan_cache(self._experts, budget, self._backend.device.max_allocation, name)
 
-    def _take_most(self, nbytes: int, take: Callable[[CachePlan], Taken], name: str = "expert cache") -> Taken:
+    def _take_most(self, nbytes: int) -> CachePlan:
         """Drivers round allocations up, and other programs take memory too, so what was free may not be had."""
         while True:
-            plan = self._plan(Budget("bytes", Fraction(nbytes)), name)
+            plan = self._plan(Budget("bytes", Fraction(nbytes)))
             with suppress(NoRoomError), self._memory.all_or_nothing():
-                return take(plan)
+                return self._take_pools(plan)
             nbytes = plan.nbytes * 15 // 16
 
     def _take_pools(self, plan: CachePlan) -> CachePlan:
@@ -143,18 +144,13 @@ class Planner:
 
     def _take_host_cache(self, disk: Disk, passes_through: bool) -> None:
         """`passes_through` says that what it held would be a second copy, so that `auto` makes it small."""
-        take, budget, name = (
-            partial(HostCache, self._memory, self._experts, disk),
-            self._request.host_cache,
-            "host cache",
-        )
-        if budget.unit == "auto" and not passes_through:
-            self.host_cache = self._take_most(int(_HOST_SHARE * max(self._memory.pinnable, 0)), take, name)
-            return
-        plan = self._plan(
-            Budget("slots", Fraction(_FEW_TOKENS * self._experts.top_k)) if budget.unit == "auto" else budget, name
-        )
-        if plan.nbytes > self._memory.pinnable:
-            spare = format_size(max(self._memory.pinnable, 0))
-            raise NoRoomError(f"a host cache of {format_size(plan.nbytes)} does not fit: the host can spare {spare}")
-        self.host_cache = take(plan)
+        budget, spare = self._request.host_cache, self._memory.pinnable
+        if budget.unit == "auto" and passes_through:
+            budget = Budget("slots", Fraction(_FEW_TOKENS * self._experts.top_k))
+        elif budget.unit == "auto":
+            budget = Budget("bytes", Fraction(int(_HOST_SHARE * spare)))
+        plan = self._plan(budget, "host cache")
+        if plan.nbytes > spare:
+            size = format_size(plan.nbytes)
+            raise NoRoomError(f"a host cache of {size} does not fit: the host can spare {format_size(spare)}")
+        self.host_cache = HostCache(self._memory, self._experts, disk, plan)

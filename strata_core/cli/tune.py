@@ -14,7 +14,7 @@ from strata_core.backend import tables
 from strata_core.backend.registry import choose_device, open_backend
 from strata_core.backend.settings import resolve, tuned_path
 from strata_core.backend.tables import Row, Table
-from strata_core.backend.tunables import PREFIX, tunables
+from strata_core.backend.tunables import PREFIX, TUNABLES
 from strata_core.cli import options
 from strata_core.cli.output import note, show, show_json
 from strata_core.convert.gguf_hub import resolve_model
@@ -106,7 +106,7 @@ def execute(arguments: Namespace) -> None:
         evidence = f"{trial.speeds} against {trial.against}, on {device.name} with the widths of {widths.name}."
         rows[trial.name] = Row(trial.value, "measured", evidence)
     table = Table(
-        "", {name: rows[name] for name in tunables() if name in rows}, device.name, plugin.name, earlier.matches
+        "", {name: rows[name] for name in TUNABLES if name in rows}, device.name, plugin.name, earlier.matches
     )
     target.write(tables.format_table(table, [f"strata tune, widths of {widths.name}", *map(str, trials)]).encode())
 

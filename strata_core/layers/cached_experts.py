@@ -8,7 +8,7 @@ from strata_core.backend.backend import Backend
 from strata_core.backend.operations import MAX_TOKENS, MAX_WINDOW, Activate, Combine, Operation
 from strata_core.backend.products import allocate_inputs
 from strata_core.backend.registry import open_backend
-from strata_core.cache.planner import open_disk
+from strata_core.cache.placement import place_weights
 from strata_core.cache.request import Request, parse_request
 from strata_core.cache.stats import CacheStats
 from strata_core.errors import InputError
@@ -35,9 +35,9 @@ class Experts(ArrayLayer):
             backend.prepare(experts.types)
             self._experts, self._most_choices = experts, max(experts.count, _USUAL_TOP_K)
             self._routed_among = experts.count
-            disk = open_disk(backend, request, experts.shards, experts.nbytes)
+            placement = place_weights(backend, request, experts.shards, experts.nbytes, experts.largest_tensor)
             self._routed = RoutedExperts(backend, experts, max(experts.top_k, _USUAL_TOP_K), self._most_choices)
-            self._routed.allocate(request, disk, MAX_TOKENS, self._take_work_space)
+            self._routed.allocate(request, placement, MAX_TOKENS, self._take_work_space)
 
     def _take_work_space(self, chunk: int) -> None:
         backend, hidden = self._backend, self._experts.hidden

@@ -93,12 +93,12 @@ class DenseWeights:
         return sum(weight.data.nbytes for weight in self._weights)
 
     def allocate(self, backend: Backend, may_map: bool) -> None:
-        """With `may_map`, a device that shares the host's memory reads them where they lie."""
+        """With `may_map`, the device reads them where they lie."""
         batches: list[list[Weight]] = []
         room = 0
         for weight in self._weights:
             tensor, weight.address = weight.tensor, 0
-            if tensor and may_map and backend.device.unified_memory and tensor.offset % ALIGNMENT == 0:
+            if tensor and may_map and tensor.offset % ALIGNMENT == 0:
                 weight.address = backend.memory.map(tensor)
             if not weight.address:
                 if weight.data.nbytes > room:

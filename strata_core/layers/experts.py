@@ -1,7 +1,7 @@
 """The routed experts of every layer, computed from the cache's slabs."""
 
 import logging
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator, Hashable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,14 +16,16 @@ from strata_core.backend.products import allocate_inputs, products
 from strata_core.backend.steps import HostTurn, Rejoin, StepCache
 from strata_core.backend.timing import timed
 from strata_core.cache.expert_cache import ExpertCache, Pass
+from strata_core.cache.offload import MAX_PREFILL_TOKENS, CpuOffload, open_offload
+from strata_core.cache.placement import Placement
 from strata_core.cache.planner import Planner
 from strata_core.cache.pool import Routing
 from strata_core.cache.request import Request
 from strata_core.errors import BackendError, ModelFileError
-from strata_core.layers.cpu_share import MOST_TOKENS, CpuShare, Operations, open_share
 from strata_core.layers.history import History
-from strata_core.weights.disk import Disk
 from strata_core.weights.experts import ExpertSet
+
+Operations = Callable[..., Iterable[ops.Operation]]
 
 
 class LostStepError(BackendError):
@@ -42,7 +44,7 @@ class RoutedExperts:
         if experts.count > ops.MAX_EXPERTS:
             raise ModelFileError(f"a layer has {experts.count} experts, and at most {ops.MAX_EXPERTS} are supported")
         self._backend, self._experts, self._history = backend, experts, History()
-        self._share: CpuShare | None = None
+        self._share: CpuOffload | None = None
         self.steps_can_repeat = True  # running a step twice leaves what running it once does
         self._top_k, self._window_pairs = top_k, ops.MAX_WINDOW * most_choices
         self._biases = {
@@ -54,7 +56,7 @@ class RoutedExperts:
         self.guesses = backend.memory.allocate(4 * self._window_pairs, "cache records")  # ids, for `read_ahead`
 
     def allocate(
-        self, request: Request, disk: Disk | None, most_tokens: int, take_work_space: Callable[[int], None]
+        self, request: Request, placement: Placement, most_tokens: int, take_work_space: Callable[[int], None]
     ) -> None:
         """Comes last, so that the plan sees what is really left. `take_work_space` takes the caller's for a chunk."""
 
@@ -62,7 +64,7 @@ class RoutedExperts:
             self._take_work_space(chunk)
             take_work_space(chunk)
 
-        planner = Planner(self._backend, self._experts, request, disk)
+        planner = Planner(self._backend, self._experts, request, placement)
         self.plan = planner.allocate(most_tokens, self._top_k, take_all_work_space)
         self.cache = ExpertCache(self._backend, self._experts, planner)
 
@@ -88,10 +90,11 @@ class RoutedExperts:
 
     def start(self, history: History, loads_all: bool = False) -> None:
         """Before any step. With `loads_all`, a cache that has room for every expert is filled at once."""
-        self._history, experts, tokens = history, self._experts, min(self.plan.chunk, MOST_TOKENS)
+        self._history, experts, tokens = history, self._experts, min(self.plan.chunk, MAX_PREFILL_TOKENS)
         pairs = max(tokens * self._top_k, self._window_pairs)
         results = ops.Results(self._inner, self._outputs, pairs, experts.width, experts.hidden)
-        self._share = open_share(self._backend, experts, self.cache, tokens, results)
+        self.cache.load_source()
+        self._share = open_offload(self._backend, experts, self.cache, tokens, results)
         if loads_all and self.plan.cache.is_complete:
             self.cache.load_all()
         elif history.ranking:
@@ -99,24 +102,28 @@ class RoutedExperts:
 
     def run(self, steps: StepCache, operations: Operations, tokens: int, is_prompt: bool, *shape: Hashable) -> None:
         """Runs `operations(tokens, is_prompt, *shape)`, which call this layer, as a recorded step if it can."""
-        cache, share, is_timed = self.cache, self._share, self._backend.settings.flag("PREFILL_TIMING")
+        cache, offload, is_timed = self.cache, self._share, self._backend.settings.flag("PREFILL_TIMING")
+        shape = tokens, is_prompt, *shape
         with cache.changing():
             if is_prompt and (is_timed or not cache.is_fixed):
                 with (
                     timed(f"prompt of {tokens:,} tokens", cache.main, cache.link) if is_timed else nullcontext(),
-                    share.prompting() if share and tokens <= MOST_TOKENS else nullcontext(),
+                    offload.prefill(tokens) if offload else nullcontext(),
                 ):
-                    cache.main.run(operations(tokens, is_prompt, *shape))
+                    cache.main.run(operations(*shape))
                 return
 
             cache.end_loans()
-            if share and share.run_window(steps, operations, tokens, is_prompt, *shape):
-                return
-            if share and not self.steps_can_repeat:
-                raise LostStepError(
-                    "the CPU stalled in its share of a step, which was lost; STRATA_CPU_SHARE=0 avoids it"
-                )
-            steps.get(operations, tokens, is_prompt, *shape).run()
+            if offload:
+                with offload.decode((id(steps), shape)) as offloads:
+                    steps.get(operations, *shape, variant=offloads).run(cache.post_counts)
+                if not (offloads and offload.timed_out):
+                    return
+                if not self.steps_can_repeat:
+                    raise LostStepError(
+                        "the CPU stalled in its share of a step, which was lost; STRATA_CPU_SHARE=0 avoids it"
+                    )
+            steps.get(operations, *shape).run()
 
     def _record(self, layer: int, shape: tuple[int, int], is_prompt: bool) -> None:
         if recording := self._history.recording:
@@ -128,7 +135,7 @@ class RoutedExperts:
     def _passes(self, routing: Routing, x: ops.Activations) -> list[Pass]:
         passes = list(self.cache.window_passes(routing))
         if self._share and self._share.is_on and len(passes) == 1:
-            passes = [self._share.divided(passes[0], routing, x)]
+            passes = [self._share.split(passes[0], routing, x)]
         return [replace(work, fetch=[Rejoin(), *work.fetch]) for work in passes]  # the last layer's pull may go on
 
     def __call__(
@@ -158,10 +165,10 @@ class RoutedExperts:
 
         if self._history.recording:
             yield HostTurn(partial(self._record, layer, (tokens, top_k), is_prompt))
-        share = self._share if is_prompt and self._share and self._share.takes_prompt(routing, x) else None
+        share = self._share if is_prompt and self._share and self._share.takes_prefill(routing, x) else None
         if share:
             yield share.post_inputs(routing, x)
-        taker = partial(share.take, routing) if share else None
+        taker = partial(share.submit, routing) if share else None
         for work in self.cache.prompt_passes(routing, not on_its_own, taker) if is_prompt else self._passes(routing, x):
             yield from work.fetch
             if has_guesses:
@@ -181,5 +188,5 @@ class RoutedExperts:
             yield ops.Activate(self._inner, hidden, pairs, *activation, work.wave)
             yield from products(self._backend, [down], hidden, self._outputs, groups=work.groups)
         if share:
-            yield from share.collect_prompt(routing)
+            yield from share.wait(routing)
         return ops.Terms(self._outputs, top_k, weights=self.weights, experts=ids, biases=down_biases)

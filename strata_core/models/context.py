@@ -68,10 +68,6 @@ class Context:
         self._position = self._input[:4].view(np.int32)
         self._input_on_device = memory.allocate(self._input.nbytes, "work space")
 
-    def close(self) -> None:
-        self._steps.drop_unfinished()
-        self._drafts.drop_unfinished()
-
     @property
     def length(self) -> int:
         return len(self._ids)

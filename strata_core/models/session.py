@@ -56,7 +56,6 @@ class Session(Standalone):
                     f"max_context is {capacity:,}, but the model is for {trained:,} tokens: more may make no sense"
                 )
             self.context = Context(backend, network, request, capacity, speculates=draft != "off")
-            self._at_close.callback(self.context.close)
             self._draft, self.guessed, self.accepted = draft, 0, 0
             self._tokenizer: Tokenizer | None = None
             self._holder: object = None  # the generation whose tokens the context holds

@@ -10,7 +10,7 @@ from strata_core.backend import operations as ops
 from strata_core.backend.backend import Backend
 from strata_core.backend.memory import ALIGNMENT
 from strata_core.backend.products import allocate_inputs, from_row
-from strata_core.cache.planner import open_disk
+from strata_core.cache.placement import place_weights
 from strata_core.cache.request import Request
 from strata_core.errors import file_error
 from strata_core.layers.dense import DenseWeights, project
@@ -88,9 +88,11 @@ class Transformer:
             family.allocate(backend, context)
         self.cut_multiple = max(mixer.cut_multiple for mixer in self._mixers.values())
         self.logits = memory.allocate(4 * ops.MAX_WINDOW * self.vocabulary, "logits")
-        beside_experts = self._weights.nbytes + memory.taken().total() if backend.device.unified_memory else 0
-        self._disk = open_disk(backend, request, self._shards, self._mixture.experts.nbytes + beside_experts)
-        self._weights.allocate(backend, may_map=not self._disk)
+        experts = self._mixture.experts
+        host_bytes = experts.nbytes + (self._weights.nbytes if backend.device.unified_memory else 0)
+        self._placement = place_weights(backend, request, self._shards, host_bytes, experts.largest_tensor)
+        self._disk = self._placement.disk
+        self._weights.allocate(backend, may_map=self._placement.in_place)
 
     def plan(self, request: Request, context: int, take_work_space: Callable[[int], None]) -> None:
         """Takes the rest of what it will need, or fails. `take_work_space` takes the caller's own, for a chunk."""
@@ -107,7 +109,7 @@ class Transformer:
                 self._draft_x = allocate_inputs(self._backend, chunk, ops.MAX_WINDOW, self._residual.hidden, self.types)
 
         self.routed.allocate(
-            replace(request, chunk_multiple=self.cut_multiple), self._disk, context, take_all_work_space
+            replace(request, chunk_multiple=self.cut_multiple), self._placement, context, take_all_work_space
         )
 
     def start(self, history: History) -> None:

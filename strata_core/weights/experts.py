@@ -95,6 +95,10 @@ class ExpertSet:
         return {part.tensor.shard for layer in self.layers.values() for part in layer.parts}
 
     @property
+    def largest_tensor(self) -> Tensor:
+        return max((part.tensor for layer in self.layers.values() for part in layer.parts), key=lambda t: t.nbytes)
+
+    @property
     def types(self) -> list[QuantType]:
         return [part.type for layer in self.layers.values() for part in layer.parts]
 

@@ -1,10 +1,8 @@
 """The CPU computing misses beside a GPU, against float64 NumPy, the policy's model and the file."""
 
-import gc
 import os
 import threading
 import time
-import weakref
 from unittest import mock
 
 import numpy as np
@@ -14,9 +12,9 @@ import strata_core as strata
 from strata_core.backend import operations as ops
 from strata_core.backend.memory import Memory, NoRoomError
 from strata_core.backend.registry import load_plugin
-from strata_core.cache.balance import Balance
+from strata_core.cache.offload import offload
+from strata_core.cache.offload.policy import OffloadPolicy
 from strata_core.cache.policy import PolicyModel
-from strata_core.layers import cpu_share
 from support.arena import relative_error
 from support.expert_oracle import expert_sum
 from support.slots import check_slots, routed_experts
@@ -45,15 +43,15 @@ def routed(rng, tokens):
 
 def make_auto_share(monkeypatch):
     """Whatever the device and its timings."""
-    monkeypatch.setattr(cpu_share, "_can_share", lambda *_: True)
-    monkeypatch.setattr("strata_core.cache.balance._LEAST_SHARE", 0.5)
-    monkeypatch.setattr(Balance, "is_paused", False)
-    monkeypatch.setattr(Balance, "idle_seconds", lambda *_: 60)
+    monkeypatch.setattr(offload, "_is_wanted", lambda *_: True)
+    monkeypatch.setattr(OffloadPolicy, "pays", lambda *_: True)
+    monkeypatch.setattr(OffloadPolicy, "decode_fraction", lambda *_: 0.5)
+    monkeypatch.setattr(OffloadPolicy, "is_paused", False)
 
 
 def host_share(opened):
     """Experts that the host has computed in windows, since the last call."""
-    return routed_experts(opened)._share._host.doorbell.take_totals()[0]
+    return routed_experts(opened)._share._worker.doorbell.take_totals()[0]
 
 
 @pytest.mark.parametrize(
@@ -75,9 +73,10 @@ def test_the_misses_of_least_worth_go_to_the_host_and_cut_ones_are_finished(gpu,
         assert (experts.stats.hits, experts.stats.misses) == (model.hits, model.misses)
 
 
+@pytest.mark.parametrize("is_mapped", [1, 0])
 @pytest.mark.parametrize("tokens", [4, 8, 21])
-def test_windows_and_prompts_with_biases_and_unchosen_pairs(gpu, tmp_path, settings, tokens):
-    settings(CPU_SHARE=0.55)
+def test_windows_and_prompts_with_biases_and_unchosen_pairs(gpu, tmp_path, settings, tokens, is_mapped):
+    settings(CPU_SHARE=0.55, REGISTER_MAPPING=is_mapped)
     rng, names = (
         np.random.default_rng(0),
         [f"blk.{n}.ffn_{part}_exps.bias" for n in (0, 1) for part in ("gate", "up", "down")],
@@ -93,8 +92,9 @@ def test_windows_and_prompts_with_biases_and_unchosen_pairs(gpu, tmp_path, setti
         check_slots(experts)
 
 
-@pytest.mark.parametrize("share", ["0.5", "auto"])
-def test_a_whole_model_agrees_with_itself_unshared(gpu, tmp_path, settings, monkeypatch, share):
+@pytest.mark.parametrize(("share", "is_mapped"), [("0.5", 1), ("auto", 1), ("auto", 0)])
+def test_a_whole_model_agrees_with_itself_unshared(gpu, tmp_path, settings, monkeypatch, share, is_mapped):
+    settings(REGISTER_MAPPING=is_mapped)
     path, ids, logits = write_model(tmp_path / "m.gguf"), list(range(3, 40)), {}
     for setting in ("0", share):
         settings(CPU_SHARE=setting)
@@ -107,67 +107,61 @@ def test_a_whole_model_agrees_with_itself_unshared(gpu, tmp_path, settings, monk
     assert np.median(list(map(relative_error, logits[share], logits["0"]))) < 0.02
 
 
-def test_auto_records_its_step_while_the_device_runs_plain_ones(gpu, tmp_path, settings, monkeypatch):
-    settings(CPU_SHARE="auto")
-    make_auto_share(monkeypatch)
-    monkeypatch.setattr(Balance, "idle_seconds", lambda *_: 1e-9)  # one operation at a time
-    path, logits = write_model(tmp_path / "m.gguf", layers=1), {}
-    with strata.load(path, gpu, 5, 64) as model:
-        context, operations = model._session.context, len(list(model._session.context._forward(1, False, 1)))
-        for token in range(operations + 10):
-            logits[token] = context._steps.has(1, False, 1, variant=True), context.window([token]).copy()
-    assert operations < sum(not is_recorded for is_recorded, _ in logits.values()) < len(logits)
-
-    settings(CPU_SHARE=0)
-    with strata.load(path, gpu, 5, 64) as model:
-        errors = np.array(
-            [relative_error(y, model._session.context.window([token])) for token, (_, y) in logits.items()]
-        )
-    assert not errors[:operations].any() and 0 < errors.max() < TOLERANCE
-
-
-def test_recording_is_not_taken_for_a_plain_steps_time(gpu, tmp_path, settings, monkeypatch):
-    """A profile gives the host a turn in each layer, and then little of the step is left to hide the recording."""
-    settings(CPU_SHARE="auto")
-    make_auto_share(monkeypatch)
-    monkeypatch.setattr(Balance, "idle_seconds", lambda *_: 1e-9)
-    seen, path = [], write_model(tmp_path / "m.gguf", layers=1)
-    monkeypatch.setattr(Balance, "saw_step", lambda _, kind, misses, seconds, errands: seen.append(seconds))
-    with strata.load(path, gpu, 5, 64, expert_profile=tmp_path / "profile") as model:
-        for token in range(6):
-            model._session.context.window([token])
-    assert seen == [None] * 5
-
-
 def test_auto_is_told_each_steps_own_misses(gpu, tmp_path, settings, monkeypatch):
     settings(CPU_SHARE="auto")
     make_auto_share(monkeypatch)
     totals = []
     with (
         strata.load(write_model(tmp_path / "m.gguf"), gpu, "30%", 64) as model,
-        mock.patch.object(Balance, "saw_step", autospec=True, side_effect=Balance.saw_step) as steps,
+        mock.patch.object(OffloadPolicy, "saw_decode", autospec=True) as steps,
     ):
         for token in range(12):
             model._session.context.window([token])
             totals.append(model.stats.misses)
-    _, _, misses, _, errands = zip(*(call.args for call in steps.call_args_list), strict=True)
-    assert list(misses) == np.diff(totals).tolist()
-    assert len(set(misses)) > 1 and None in errands and any(errands)
+    _, _, layers, misses, cpu_experts, _ = zip(*(call.args for call in steps.call_args_list), strict=True)
+    assert list(misses) == np.diff([0, *totals]).tolist()
+    assert set(layers) == {2} and len(set(misses)) > 1 and any(cpu_experts)
 
 
-def test_a_step_that_is_half_recorded_does_not_outlast_the_model(gpu, tmp_path, settings, monkeypatch):
-    settings(CPU_SHARE="auto")
-    make_auto_share(monkeypatch)
-    monkeypatch.setattr(Balance, "idle_seconds", lambda *_: 1e-9)
-    gc.disable()
-    try:
-        with strata.load(write_model(tmp_path / "m.gguf", layers=1), gpu, 5, 64) as model:
-            model._session.context.window([1])
-            context = weakref.ref(model._session.context)
-            assert context()._steps._unfinished
-        assert context() is None
-    finally:
-        gc.enable()
+@pytest.mark.parametrize(
+    ("share", "declined"), [(0.01, [0, 0, 0, 0, 0]), (0.45, [0, 0, 1, 1, 2]), (1, [0, 0, 1, 2, 3])]
+)
+def test_on_the_ring_the_cpu_computes_some_misses_and_stages_the_others(gpu, path, settings, share, declined):
+    settings(CPU_SHARE=share, REGISTER_MAPPING=0)
+    rng, model = np.random.default_rng(0), PolicyModel(2, EXPERTS, SLOTS)
+    with strata.open_experts(path, gpu, SLOTS) as experts:
+        for layer in [0, 1] * 5:
+            call = routed(rng, 1)
+            assert relative_error(experts(layer, *call), expert_sum(path, layer, *call)) < TOLERANCE
+            misses = np.sum(model.slot_of[layer, call[1]] < 0)
+            model.visit(layer, call[1], declined=declined[misses])
+            assert np.array_equal(check_slots(experts), model.slot_of)
+            assert host_share(experts) == declined[misses]
+        assert [step.segments for step in experts._steps._steps.values()] == [1, 1]
+
+
+def test_misses_that_the_ring_has_no_room_for_go_to_the_cpu(gpu, path, settings):
+    settings(CPU_SHARE=0.01, REGISTER_MAPPING=0, RING_MIB=1)  # which stages three experts
+    call = routed(np.random.default_rng(0), 4)
+    with strata.open_experts(path, gpu, SLOTS) as experts:
+        assert relative_error(experts(0, *call), expert_sum(path, 0, *call)) < TOLERANCE
+        assert np.count_nonzero(check_slots(experts) >= 0) == 3
+        assert host_share(experts) == len(np.unique(call[1])) - 3
+
+
+def test_a_refused_mapping_is_copied_and_keeps_the_share_and_one_graph(gpu, path, settings, monkeypatch):
+    settings(CPU_SHARE=0.5)
+    calls = [(layer, *routed(np.random.default_rng(layer), tokens)) for tokens in (1, 4, 21) for layer in (0, 1)]
+    with strata.open_experts(path, gpu, SLOTS) as experts:
+        pinned = experts._backend.memory.taken(pinned=True)
+        usual = [experts(*call) for call in calls]
+    monkeypatch.setattr(Memory, "_register", lambda *_: 0)
+    with strata.open_experts(path, gpu, SLOTS) as experts:
+        assert experts._backend.memory.taken(pinned=True)["a copy of the experts"] > pinned["a copy of the experts"]
+        assert all(np.array_equal(experts(*call), y) for call, y in zip(calls, usual, strict=True))
+        assert {step.segments for step in experts._steps._steps.values()} == {1}
+        assert host_share(experts)
+        check_slots(experts)
 
 
 def test_without_pinned_memory_for_it_there_is_no_share(gpu, path, settings, monkeypatch, caplog):
@@ -199,19 +193,20 @@ class Deaf:
         return getattr(self._doorbell, name)
 
 
-def test_a_stalled_host_costs_one_wait_and_the_step_is_run_again_without_it(gpu, path, settings):
-    settings(CPU_SHARE=0.5)
+@pytest.mark.parametrize("is_mapped", [1, 0])
+def test_a_stalled_host_costs_one_wait_and_the_step_is_run_again_without_it(gpu, path, settings, is_mapped):
+    settings(CPU_SHARE=0.5, REGISTER_MAPPING=is_mapped)
     rng = np.random.default_rng(0)
     with strata.open_experts(path, gpu, SLOTS) as experts:
         share = routed_experts(experts)._share
-        host, patience, share._patience = share._host, share._patience, 1 << 18
+        host, patience, share._timeout = share._worker, share._timeout, 1 << 18
         doorbell, host.doorbell, call = host.doorbell, Deaf(host.doorbell), routed(rng, 2)
         assert relative_error(experts(0, *call), expert_sum(path, 0, *call)) < TOLERANCE
         assert host.bell[ops.Bell.GAVE_UP]
         routed_experts(experts).steps_can_repeat = False
         with pytest.raises(strata.StrataError, match="stalled"):
             experts(1, *call)
-        host.doorbell, share._patience, call = doorbell, patience, routed(rng, 3)
+        host.doorbell, share._timeout, call = doorbell, patience, routed(rng, 3)
         assert relative_error(experts(1, *call), expert_sum(path, 1, *call)) < TOLERANCE
         assert host_share(experts)
         check_slots(experts)
@@ -243,10 +238,10 @@ class Late(Deaf):
 def test_a_late_answer_ends_the_share_of_its_step_alone(gpu, tmp_path, settings, monkeypatch):
     settings(CPU_SHARE="auto")
     make_auto_share(monkeypatch)
-    monkeypatch.setattr(cpu_share, "_PATIENCE", {"gpu": 1 << 24, "processor": 1 << 30})
-    monkeypatch.setattr(cpu_share, "_HASTE", 2**-14)
+    monkeypatch.setattr(offload, "_TIMEOUT", {"gpu": 1 << 24, "processor": 1 << 30})
+    monkeypatch.setattr(offload, "_LATE", 2**-14)
     with strata.load(write_model(tmp_path / "m.gguf", layers=3), gpu, 5, 64) as model:
-        context, host = model._session.context, routed_experts(model)._share._host
+        context, host = model._session.context, routed_experts(model)._share._worker
         for token in range(8):
             context.window([token])
         host.doorbell = Late(host.doorbell, host.bell)
@@ -267,7 +262,7 @@ def test_an_interrupted_prompt_leaves_no_errand_behind(gpu, tmp_path, settings, 
     with strata.load(write_model(tmp_path / "m.gguf"), gpu, "30%") as model:
         expected = model.logits(ids)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(cpu_share.CpuShare, "collect_prompt", interrupt)
+            patch.setattr(offload.CpuOffload, "wait", interrupt)
             model.logits(ids)
         assert np.array_equal(model.logits(ids), expected)  # both from an empty cache
 

@@ -16,6 +16,8 @@ GPUS = [
     {"name": b"Instinct MI300A", "gcnArchName": b"gfx942:sramecc+:xnack-", "integrated": 1},
     {"name": b"", "gcnArchName": b"gfx1012:xnack-", "integrated": 0},
 ]
+for number, gpu in enumerate(GPUS):
+    gpu.update(pciDomainID=0, pciBusID=0xC6 + number, pciDeviceID=0, totalGlobalMem=1 << 30)
 
 
 @pytest.fixture
@@ -67,6 +69,26 @@ def test_devices_lose_their_features_and_apus_are_unified(hip):
         Device(1, "Instinct MI300A", "gfx942", True, (64,)),
         Device(2, "gfx1012", "gfx1012", False, (32, 64)),
     ]
+
+
+@pytest.mark.parametrize(
+    ("vram", "gtt", "is_carved_out"),
+    [(0.5, 64, False), (32, 48, False), (8, 124, False), (64, 32, True), (96, 16, True)],
+)
+def test_a_strix_halo_allocates_from_the_larger_of_its_carve_out_and_its_gtt(
+    hip, tmp_path, monkeypatch, vram, gtt, is_carved_out
+):
+    (folder := tmp_path / "0000:c6:00.0").mkdir()
+    for pool, gib in ("vram", vram), ("gtt", gtt):
+        (folder / f"mem_info_{pool}_total").write_text(f"{int(gib * 2**30)}\n")
+    monkeypatch.setattr("strata_rocm.probe._PCI_DEVICES", tmp_path)
+    device = plugin.devices()[0]
+    assert (device.has_carve_out, device.unified_memory) == (is_carved_out, not is_carved_out)
+
+
+def test_without_amdgpus_files_more_memory_than_the_host_has_is_a_carve_out(hip, monkeypatch):
+    monkeypatch.setitem(GPUS[0], "totalGlobalMem", 1 << 50)
+    assert plugin.devices()[0].has_carve_out
 
 
 def test_a_missing_package_names_the_extra(no_hip):

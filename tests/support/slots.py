@@ -12,7 +12,7 @@ def slot_table(opened):
     routed = routed_experts(opened)
     with routed.cache.changing():
         routed.cache.end_loans()
-    return np.array([routed.cache._pools[layer].resident_slots(layer) for layer in routed._experts.layers])
+    return np.array([routed.cache.pools[layer].resident_slots(layer) for layer in routed._experts.layers])
 
 
 def check_slots(opened):
@@ -20,7 +20,7 @@ def check_slots(opened):
     routed, table = routed_experts(opened), slot_table(opened)
     memory = routed._backend.memory
     for (number, layer), slots in zip(routed._experts.layers.items(), table, strict=True):
-        pool = routed.cache._pools[number]
+        pool = routed.cache.pools[number]
         for part, slab, stride in zip(layer.parts, pool.slabs, pool.plan.strides, strict=True):
             for expert in np.flatnonzero(slots >= 0).tolist():
                 held = memory.download(slab + int(slots[expert]) * stride, (part.nbytes,), np.uint8)

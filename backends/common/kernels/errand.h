@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/pull.h"
+#include "staging.h"
 
 namespace strata {
 
@@ -18,9 +19,13 @@ struct DelegateKernel {
     item.await_previous_kernel();
     if (item.block_x() > 0) return pull_misses(item, op.misses, item.block_x() - 1);
     const uint32_t rung = op.own_bell[ops::kRung] + 1;
-    if (!op.handover.summary[ops::kAmount] || op.own_bell[ops::kGaveUp]) return;
+    const bool offloads = op.handover.summary[ops::kAmount];
+    const int to_stage = op.posted_misses ? op.misses.words[0] : 0;
+    if ((!offloads && !to_stage) || op.own_bell[ops::kGaveUp]) return;
 
-    copy_floats(op.posted_inputs, op.inputs, op.input_floats, item.thread(), kMaxThreads);
+    for (int word = item.thread(); op.posted_misses && word < 1 + 2 * to_stage; word += kMaxThreads)
+      op.posted_misses[word] = op.misses.words[word];
+    if (offloads) copy_floats(op.posted_inputs, op.inputs, op.input_floats, item.thread(), kMaxThreads);
     for (int pair = item.thread(); pair < op.pairs; pair += kMaxThreads) {
       op.posted.begun[pair] = op.handover.begun[pair];
       op.posted.whole[pair] = op.handover.whole[pair];
@@ -33,6 +38,37 @@ struct DelegateKernel {
 
   static void enqueue(Queue& queue, const ops::Delegate& op) {
     launch(queue, {1 + op.misses.blocks, 1, kMaxThreads}, DelegateKernel{op});
+  }
+};
+
+// The blocks take the pieces in turn, and each waits for its piece's flag alone.
+struct FetchStagedKernel {
+  static constexpr int kMaxThreads = 256;
+  ops::FetchStaged op;
+
+  STRATA_DEVICE void await_piece(int index) const {
+    if (op.own_bell[ops::kGaveUp]) return;
+    const uint32_t job = op.own_bell[ops::kRung];
+    for (int looks = 0; looks < op.patience; ++looks)
+      if (watch_host(op.staging.flags + index) == job) return;
+    op.bell[ops::kGaveUp] = op.own_bell[ops::kGaveUp] = 1;
+  }
+
+  STRATA_DEVICE void operator()(Item item) const {
+    item.await_previous_kernel();
+    const int pieces = op.misses.words[0] * pieces_per_miss(op.misses);
+    for (int index = item.block_x(); index < pieces; index += op.misses.blocks) {
+      const StagedPiece piece = locate_piece(op.misses, index);
+      if (item.thread() == 0) await_piece(index);
+      item.barrier();
+      // A slot is a whole number of 16-byte words, so the last word may be copied whole.
+      copy_strided(&as<Words<4>>(piece.target), &as<Words<4>>(op.staging.pieces + size_t(index) * ops::kStagingPiece),
+                   divide_up(piece.bytes, 16), item.thread(), kMaxThreads);
+    }
+  }
+
+  static void enqueue(Queue& queue, const ops::FetchStaged& op) {
+    launch(queue, {op.misses.blocks, 1, kMaxThreads}, FetchStagedKernel{op});
   }
 };
 

@@ -13,6 +13,7 @@
 
 #include "operations.h"
 #include "queue.h"
+#include "staging.h"
 
 namespace strata {
 
@@ -53,7 +54,7 @@ class RingBatch {
   void send() {
     std::exception_ptr failure;
     std::once_flag first_failure;
-    queue_.host_threads.for_each(pieces_.size() * kTasks, [&](int task) {
+    const auto fill = [&](int task) {
       Piece& piece = pieces_[task / kTasks];
       const int64_t share = whole_lines((piece.bytes + kTasks - 1) / kTasks), start = task % kTasks * share;
       if (start < piece.bytes)
@@ -65,7 +66,8 @@ class RingBatch {
       } catch (...) {
         std::call_once(first_failure, [&] { failure = std::current_exception(); });
       }
-    });
+    };
+    queue_.host_threads.for_each(pieces_.size() * kTasks, fill, op_.threads);
     pieces_.clear();
     used_ = 0;
     if (failure) std::rethrow_exception(failure);
@@ -104,6 +106,17 @@ inline void pull_through_ring(Queue& queue, const ops::PullThroughRing& op) {
     }
   }
   batch.send();
+}
+
+// Tasks are claimed in order, so the device reads the first pieces while the later ones are still being copied.
+// Once the last flag is set, the device may post another job, so nothing is read after a task's own flag.
+inline void stage_misses(Queue& queue, const ops::StageMisses& op) {
+  const uint32_t job = op.bell[ops::kRung];
+  queue.host_threads.for_each(op.misses.words[0] * pieces_per_miss(op.misses), [&](int index) {
+    const StagedPiece piece = locate_piece(op.misses, index);
+    copy_past_caches(op.staging.pieces + size_t(index) * ops::kStagingPiece, piece.source, piece.bytes);
+    __atomic_store_n(op.staging.flags + index, job, __ATOMIC_RELEASE);
+  });
 }
 
 }  // namespace strata

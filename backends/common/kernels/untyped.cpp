@@ -36,6 +36,7 @@ void list_entries(std::vector<Entry>& entries) {
       shared<ResolveKernel>(),
       shared<PullKernel>(),
       shared<DelegateKernel>(),
+      shared<FetchStagedKernel>(),
       shared<CollectKernel>(),
       shared<RotateKernel>(),
       shared<AttendKernel>(),

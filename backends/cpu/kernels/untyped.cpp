@@ -32,6 +32,7 @@ void list_entries(std::vector<Entry>& entries) {
       entry<ops::GatedMean, gated_mean>("host"),
       entry<ops::Convolve, convolve>("host"),
       entry<ops::Recur, recur>("host"),
+      entry<ops::StageMisses, stage_misses>("host"),
       entry<ops::PullThroughRing, pull_through_ring>("host", true),
   };
   add_team_entries<TeamRunner>(entries, "host");

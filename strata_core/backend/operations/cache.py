@@ -58,6 +58,7 @@ class Share:
     fraction: Counters = 0  # [1]: of the misses, times SHARE_ONE. Null means none.
     inner_fraction: int = 0  # gate and up's of an expert's bytes, likewise
     handover: Handover = Handover()
+    most_admitted: int = 0  # if not 0, the CPU takes all further misses too, and no expert is cut
 
 
 @record
@@ -159,3 +160,4 @@ class PullThroughRing(Operation):
     misses: Misses  # its words are in pinned memory
     ring: Bytes  # pinned
     ring_bytes: Long
+    threads: int = 0  # the most that fill it; 0 is all of the queue's

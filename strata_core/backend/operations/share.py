@@ -3,7 +3,9 @@
 from enum import IntEnum
 
 from strata_core.backend.operations.cache import Handover, Misses
-from strata_core.backend.operations.common import Counters, Floats, Operation, record
+from strata_core.backend.operations.common import Bytes, Counters, Floats, Ints, Operation, record
+
+STAGING_PIECE = 32 << 10  # bytes: a few microseconds of one core's copying, and of one block's fetching
 
 
 class Bell(IntEnum):
@@ -31,6 +33,35 @@ class Delegate(Operation):
     bell: Counters  # pinned
     own_bell: Counters  # the device's copy of what it has written there
     errand: int
+    posted_misses: Ints = 0  # pinned, or null: gets the list of misses, for StageMisses
+
+
+@record
+class Staging:
+    """Pinned memory through which misses pass piece by piece, where the device cannot read the file's mapping."""
+
+    pieces: Bytes  # [pieces, STAGING_PIECE]
+    flags: Counters  # [pieces]: the job whose bytes each piece holds, as Bell.RUNG counts them
+
+
+@record
+class StageMisses(Operation):
+    """The CPU copies the posted misses from the file's mapping into the staging buffer."""
+
+    misses: Misses
+    staging: Staging
+    bell: Counters
+
+
+@record
+class FetchStaged(Operation):
+    """The device copies each piece into its slot as soon as the CPU has staged it. It gives up as Collect does."""
+
+    misses: Misses
+    staging: Staging
+    bell: Counters
+    own_bell: Counters
+    patience: int
 
 
 @record

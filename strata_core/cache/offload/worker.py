@@ -1,4 +1,4 @@
-"""The experts that the CPU computes for a GPU, straight from the file's mapping, and the pinned memory between them."""
+"""The CPU's side of offloading: its jobs, their thread, and the pinned memory that it shares with the GPU."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,16 +11,18 @@ from strata_core.backend.memory import Memory
 from strata_core.backend.products import allocate_activations, products
 from strata_core.backend.registry import open_host
 from strata_core.cache.plan import Indices
+from strata_core.cache.sources import RamSource
 from strata_core.weights.experts import ExpertSet
 
 
-class HostExperts:
-    def __init__(self, device: Memory, experts: ExpertSet, tokens: int, pairs: int) -> None:
-        """For up to this many. Everything here is stopped and freed with the `device`'s memory."""
-        self._experts, self._errands = experts, dict[tuple[int, int, int], int]()
+class CpuWorker:
+    def __init__(self, device: Memory, experts: ExpertSet, source: RamSource, tokens: int, pairs: int) -> None:
+        """A job has up to this many tokens and pairs. Everything here ends with the `device`'s memory."""
+        self._experts, self._source, self._jobs = experts, source, dict[tuple[object, ...], int]()
         self._host = host = open_host()
         device.before_release(host.close)
         host.prepare(experts.types)
+        self.threads = host.settings.integer("THREADS") or host.device.cores
 
         def pinned(count: int, dtype: type = np.float32) -> Any:
             return device.allocate_pinned((count,), dtype, "the CPU's share")
@@ -44,15 +46,17 @@ class HostExperts:
         self._summary[:], self._ids[:] = 0, -1
         self._ids[:, : len(ids)] = ids
 
-    def errand(self, layer: int, tokens: int, top_k: int) -> int:
-        """The number of the step that computes what is posted. No other may be under way."""
-        if (key := (layer, tokens, top_k)) not in self._errands:
-            self._errands[key] = self.doorbell.add(self._host.record_compiled(self._operations(*key)))
-        return self._errands[key]
+    def job(self, layer: int, tokens: int, top_k: int, stage: ops.StageMisses | None = None) -> int:
+        """Returns the number of the job that computes what is posted, after any staging. None may be under way."""
+        if (key := (layer, tokens, top_k, stage is None)) not in self._jobs:
+            compute = self._host.record_compiled(self._operations(layer, tokens, top_k))
+            self._jobs[key] = self.doorbell.add(compute, stage and self._host.record_compiled([stage]))
+        return self._jobs[key]
 
     def _operations(self, layer: int, tokens: int, top_k: int) -> Iterator[ops.Operation]:
         tensors, pairs, count, posted = self._experts.layers[layer], tokens * top_k, self._experts.count, self.posted
-        gate, up, down = ((p.type, ops.Matrix(p.tensor.address + p.start, p.stride, p.rows)) for p in tensors.parts)
+        places = zip(tensors.parts, self._source.host_places(layer), strict=True)
+        gate, up, down = ((part.type, ops.Matrix(*place, part.rows)) for part, place in places)
         groups, biases = self._groups.bounded(count, pairs), tensors.inner_biases
         activation = ops.Activation[tensors.activation], tensors.limit
         inner, outputs = self.results.inner, self.results.outputs

@@ -1,0 +1,82 @@
+"""Decides what fraction of the misses the CPU takes under STRATA_CPU_SHARE=auto.
+
+The fraction is the one at which the CPU and PCIe finish together. A decode step offloads only if it is expected to
+miss often enough to repay the extra kernels.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from time import monotonic
+
+import numpy as np
+from numpy.typing import NDArray
+
+_THRESHOLD = 15e-6  # seconds of PCIe time that offloading must save in each layer
+_PAUSE = 0.5  # seconds without offloading after the CPU has answered late, as it does on a busy host
+_DECAY = 0.9  # of a running average, at each measurement
+_FORGETTING = 0.999  # of the CPU's measured time, whenever it gets no work, so that one slow spell is not final
+_EXTRA_TOKEN = 0.25  # what each further token of an expert costs the CPU, beside the first, which reads the weights
+
+
+@dataclass
+class _Ratio:
+    """A ratio of two decaying sums."""
+
+    numerator: float = 0.0
+    denominator: float = 0.0
+
+    def add(self, numerator: float, denominator: float) -> None:
+        self.numerator = _DECAY * self.numerator + numerator
+        self.denominator = _DECAY * self.denominator + denominator
+
+    def value(self, default: float) -> float:
+        return self.numerator / self.denominator if self.denominator else default
+
+
+class OffloadPolicy:
+    """A `kind` of decode step is any key, such as its number of tokens. Each has averages of its own."""
+
+    def __init__(self, pcie_seconds: float) -> None:
+        """An expert takes `pcie_seconds` to fetch. Until it is measured, the CPU is taken to be as fast."""
+        self._pcie_seconds, self._paused_until = pcie_seconds, 0.0
+        self._misses_per_layer = defaultdict[Hashable, _Ratio](_Ratio)
+        self._cpu_seconds = defaultdict[Hashable, _Ratio](_Ratio)  # for an expert
+        self._prefill_seconds = _Ratio()  # for an expert with one token
+
+    @property
+    def is_paused(self) -> bool:
+        return monotonic() < self._paused_until
+
+    def pause(self) -> None:
+        self._paused_until = monotonic() + _PAUSE
+        logging.getLogger("strata").debug(f"the CPU answered late, so offloading pauses for {_PAUSE} s")
+
+    def decode_fraction(self, kind: Hashable) -> float:
+        return self._pcie_seconds / (self._pcie_seconds + self._cpu_seconds[kind].value(self._pcie_seconds))
+
+    def pays(self, kind: Hashable) -> bool:
+        return self._misses_per_layer[kind].value(0) * self.decode_fraction(kind) * self._pcie_seconds >= _THRESHOLD
+
+    def saw_decode(self, kind: Hashable, layers: int, misses: int, cpu_experts: float, cpu_seconds: float) -> None:
+        self._misses_per_layer[kind].add(misses, layers)
+        if cpu_experts:
+            self._cpu_seconds[kind].add(cpu_seconds, cpu_experts)
+        else:
+            self._cpu_seconds[kind].numerator *= _FORGETTING
+
+    def prefill_count(self, tokens: NDArray[np.integer]) -> int:
+        """Returns how many missing experts the CPU takes, given the number of tokens of each in ascending order."""
+        cpu = self._prefill_seconds.value(self._pcie_seconds) * np.cumsum(_work(tokens))
+        count = int(np.count_nonzero(cpu <= self._pcie_seconds * np.arange(len(tokens))[::-1]))
+        if not count:
+            self._prefill_seconds.numerator *= _FORGETTING
+        return count
+
+    def saw_prefill(self, tokens: NDArray[np.integer], cpu_seconds: float) -> None:
+        self._prefill_seconds.add(cpu_seconds, float(_work(tokens).sum()))
+
+
+def _work(tokens: NDArray[np.integer]) -> NDArray[np.floating]:
+    return 1 + _EXTRA_TOKEN * (tokens - 1.0)
