@@ -10,6 +10,8 @@ from strata_core.backend import operations
 from strata_core.backend.builder import Toolchain, find_compiler, run_tool
 from strata_core.backend.settings import Settings
 from strata_core.errors import BackendError
+from strata_core.files import cache_directory
+from strata_core.writing import published
 
 __all__ = [
     "BackendError",
@@ -20,8 +22,10 @@ __all__ = [
     "Runtime",
     "Settings",
     "Toolchain",
+    "cache_directory",
     "find_compiler",
     "operations",
+    "published",
     "run_tool",
 ]
 
