@@ -1,23 +1,20 @@
 """Lists SYCL devices through dpctl."""
 
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from strata_core.backend.interface import BackendError, Device
-
-# dpctl does not give the architecture, so it is told from the product's name.
-_ARCHITECTURES = ((r"\bB\d{2,3}\b|\b1[34]0V\b", "xe2"), (r"\bA\d{2,3}M?\b|\bFlex\b", "xe_hpg"))
+from strata_sycl import descriptors
 
 
 def sycl_devices() -> list[Any]:
     # pip puts the OpenCL runtime for processors in the environment, where the loader does not look.
     if (processor := Path(sys.prefix, "lib", "libintelocl.so")).exists():
         os.environ.setdefault("OCL_ICD_FILENAMES", str(processor))
-    # Kernels are built as SPIR-V, and without this the driver would translate them again at every start.
-    os.environ.setdefault("SYCL_CACHE_PERSISTENT", "1")
+    # SYCL_CACHE_PERSISTENT stays as the user has it. With 1, libsycl 2025.3 can crash while it sorts the device images
+    # of a library that was loaded at run time (intel/llvm#22853).
     try:
         import dpctl
     except ImportError as error:
@@ -28,15 +25,20 @@ def sycl_devices() -> list[Any]:
     return [found for found in usable if found.backend.name == "level_zero" or found.name not in level_zero]
 
 
+def _gpu_architecture(found: Any) -> str:
+    # An Intel GPU's value is its IP version, shifted by a byte: 10 bits of major version, 8 of minor, 14 of revision.
+    major, minor = divmod(descriptors.architecture(found) >> 22, 256)
+    if major in (20, 30):  # Xe3 takes the table and the matrix tile of Xe2
+        return "xe2"
+    return "xe_hpg" if major == 12 and minor in (55, 56, 57) else "intel_gpu"
+
+
 def _describe(index: int, found: Any) -> Device:
-    named = (name for pattern, name in _ARCHITECTURES if found.is_gpu and re.search(pattern, found.name))
-    # Intel's GPUs with memory of their own all have a model number; integrated ones are "Graphics" or "140V".
-    is_discrete = found.is_gpu and re.search(r"\b[AB]\d{2,3}M?\b|Data Center", found.name)
     return Device(
         index,
         found.name.strip(),
-        next(named, "intel_gpu" if found.is_gpu else "spir64"),
-        unified_memory=not is_discrete,
+        _gpu_architecture(found) if found.is_gpu else "spir64",
+        unified_memory=not found.is_gpu or descriptors.has_host_memory(found),
         subgroup_widths=tuple(width for width in (16, 32) if width in found.sub_group_sizes),
         max_allocation=found.max_mem_alloc_size,
         is_gpu=found.is_gpu,

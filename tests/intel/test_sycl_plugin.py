@@ -1,55 +1,16 @@
-"""The parts of the CUDA and SYCL plugins that need no device."""
+"""The parts of the SYCL plugin that need no GPU."""
 
+import os
+import sys
 from types import SimpleNamespace
 
 import pytest
 
-from strata_core.backend.backend import import_binding
-from strata_core.backend.builder import BINDING, UNTYPED, Builder
-from strata_core.errors import BackendError
-from strata_cuda import compiler as cuda_compiler
-from strata_sycl import compiler as sycl_compiler
-from strata_sycl import probe as sycl_probe
-from support.oracles import is_required
-
-
-def fake_nvcc(folder, release):
-    (folder / "bin").mkdir(parents=True)
-    script = folder / "bin" / "nvcc"
-    script.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}'\necho '#$ TOP={folder}'\n")
-    script.chmod(0o755)
-    return str(script)
-
-
-def test_the_system_toolkit_is_preferred_only_if_the_driver_runs_it(tmp_path, monkeypatch):
-    system, wheel = fake_nvcc(tmp_path / "system", "14.1"), fake_nvcc(tmp_path / "site/nvidia/cu13", "13.0")
-    monkeypatch.delenv("STRATA_NVCC", raising=False)
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "system"))
-    monkeypatch.setenv("PATH", str(tmp_path / "system/bin"))
-    monkeypatch.setenv("CXX", "/bin/true")
-    monkeypatch.setattr("sys.path", [str(tmp_path / "site")])
-    assert cuda_compiler.toolchain("sm_90", driver=14).compile[0] == system
-    assert cuda_compiler.toolchain("sm_90", driver=13).compile[0] == wheel
-    with pytest.raises(BackendError, match="is CUDA 14 but the driver runs only 12"):
-        cuda_compiler.toolchain("sm_90", driver=12)
-    assert len(cuda_compiler.clashes(driver=12)) == 2
-
-
-@pytest.mark.skipif(not is_required("cuda"), reason="slow; set STRATA_TEST_TOOLCHAINS=cuda")
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_86", "sm_90", "sm_120"])
-def test_cuda_compiles_and_its_kernels_load(architecture):
-    """.ci/run compiles every type for sm_90. The binding is host code, the same for each architecture."""
-    host, builder = (Builder(cuda_compiler.toolchain(name, None)) for name in ("sm_90", architecture))
-    host.build([BINDING])
-    builder.build([UNTYPED, "Q4_K", "BF16"])
-    module = import_binding(host.module_name, host.path(BINDING))
-    module.find_entry(str(builder.path("Q4_K")), "Product", "subgroup")
-    with pytest.raises(RuntimeError, match="no implementation 'other' of Product"):
-        module.find_entry(str(builder.path("Q4_K")), "Product", "other")
+from strata_sycl import compiler, descriptors, probe
 
 
 @pytest.mark.parametrize(
-    ("compiler", "runtime", "clash"),
+    ("icpx", "runtime", "clash"),
     [
         ("2025.3.2", "2025.3.2", False),
         ("2025.1.0", "2025.3.2", False),
@@ -57,20 +18,59 @@ def test_cuda_compiles_and_its_kernels_load(architecture):
         ("2025.3.2", "2025.1.1", True),
     ],
 )
-def test_icpx_must_go_with_the_sycl_runtime(compiler, runtime, clash):
-    assert bool(sycl_compiler.version_clashes(f"Intel(R) oneAPI DPC++/C++ Compiler {compiler}", runtime)) == clash
+def test_icpx_must_go_with_the_sycl_runtime(icpx, runtime, clash):
+    assert bool(compiler.version_clashes(f"Intel(R) oneAPI DPC++/C++ Compiler {icpx}", runtime)) == clash
 
 
+@pytest.fixture
+def listed(monkeypatch):
+    """The devices of a fake dpctl."""
+    devices = []
+    monkeypatch.setitem(sys.modules, "dpctl", SimpleNamespace(get_devices=lambda: devices))
+    monkeypatch.setattr("os.environ", dict(os.environ))
+    return devices
+
+
+# The numbers are those of oneAPI 2025.3's device_architecture.def.
 @pytest.mark.parametrize(
-    ("name", "architecture", "unified"),
+    ("name", "reported", "is_integrated", "architecture"),
     [
-        ("Intel(R) Arc(TM) A770 Graphics", "xe_hpg", False),
-        ("Intel(R) Arc(TM) Pro B60 Graphics", "xe2", False),
-        ("Intel(R) Arc(TM) 140V GPU (16GB)", "xe2", True),
-        ("Intel(R) Iris(R) Xe Graphics", "intel_gpu", True),
+        ("Intel(R) Graphics [0xe223]", 0x0500800000, False, "xe2"),
+        ("Intel(R) Arc(TM) Pro B60 Graphics", 0x0500400400, False, "xe2"),
+        ("Intel(R) Arc(TM) 140V GPU (16GB)", 0x0501000400, True, "xe2"),
+        ("Intel(R) Arc(TM) B390 GPU", 0x0780000400, True, "xe2"),
+        ("Intel(R) Arc(TM) A770 Graphics", 0x030DC00800, False, "xe_hpg"),
+        ("Intel(R) Graphics [0x56a5]", 0x030E000500, False, "xe_hpg"),
+        ("Intel(R) Arc(TM) Graphics", 0x0311C00400, True, "intel_gpu"),
+        ("Intel(R) Data Center GPU Max 1550", 0x030F000700, False, "intel_gpu"),
+        ("Intel(R) Iris(R) Xe Graphics", 0x0300000000, True, "intel_gpu"),
+        ("Intel(R) Arc(TM) B999 Graphics", 0x9900000000000000, False, "intel_gpu"),  # `unknown`
     ],
 )
-def test_intel_gpus_are_told_by_name(name, architecture, unified):
-    found = SimpleNamespace(name=name, is_gpu=True, sub_group_sizes=[8, 16, 32], max_mem_alloc_size=1 << 32)
-    device = sycl_probe._describe(0, found)
-    assert (device.architecture, device.unified_memory, device.subgroup_widths) == (architecture, unified, (16, 32))
+def test_an_intel_gpu_is_what_it_reports(listed, monkeypatch, name, reported, is_integrated, architecture):
+    monkeypatch.setattr(descriptors, "architecture", lambda _: reported)
+    monkeypatch.setattr(descriptors, "has_host_memory", lambda _: is_integrated)
+    traits = {"is_gpu": True, "has_aspect_usm_device_allocations": True, "backend": SimpleNamespace(name="level_zero")}
+    listed.append(SimpleNamespace(name=name, sub_group_sizes=[8, 16, 32], max_mem_alloc_size=1 << 32, **traits))
+    (device,) = probe.devices()
+    assert (device.architecture, device.unified_memory) == (architecture, is_integrated)
+    assert device.subgroup_widths == (16, 32)
+
+
+@pytest.mark.parametrize("own", [None, "0", "1"])
+def test_the_persistent_cache_is_left_to_the_user(listed, own):
+    os.environ.pop("SYCL_CACHE_PERSISTENT", None)
+    os.environ.update({"SYCL_CACHE_PERSISTENT": own} if own else {})
+    probe.sycl_devices()
+    assert os.environ.get("SYCL_CACHE_PERSISTENT") == own
+
+
+def test_the_real_runtime_answers(backend_name):
+    if backend_name != "sycl":
+        pytest.skip("it asks libsycl")
+    for found in probe.sycl_devices():
+        if found.is_cpu:
+            assert descriptors.has_host_memory(found)
+            assert descriptors.architecture(found) >> 56 in (0x03, 0x99)  # an Intel processor, or any other
+        elif "Intel" in found.vendor:
+            assert descriptors.architecture(found) >> 56 in (0x00, 0x99)
