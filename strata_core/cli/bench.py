@@ -1,18 +1,31 @@
-"""Time the standard workloads: decoding, windows of four, and prompts."""
+"""Time decoding, windows of four and prompts, or long conversations and several sequences."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from time import perf_counter
 
 from strata_core.cli import options
 from strata_core.cli.loading import PendingModel, require_context
 from strata_core.cli.output import show, show_json, show_table
-from strata_core.cli.workloads import DECODE_STEPS, WORKLOADS, context_needed, run_workloads
+from strata_core.cli.real_use import TRACE_STEPS, real_use_context
+from strata_core.cli.workloads import DECODE_STEPS, SETS, SUMMARIES, chosen_workloads, context_needed, run_workloads
+from strata_core.errors import InputError
+
+_CONTEXT = 4096
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.formatter_class = RawDescriptionHelpFormatter
+    parser.epilog = "\n\n".join(
+        "\n".join([f"the set {title}:", *(f"  {name:14}{SUMMARIES[name]}" for name in names)])
+        for title, names in SETS.items()
+    )
     parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
     parser.add_argument(
-        "--workloads", type=options.listed, default=WORKLOADS, metavar="LIST", help=f"some of {','.join(WORKLOADS)}"
+        "--workloads",
+        type=options.listed,
+        default="standard",
+        metavar="LIST",
+        help="workloads or sets, from those below (%(default)s)",
     )
     parser.add_argument(
         "--decode-steps",
@@ -22,27 +35,47 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="tokens to decode; window4 takes half as many (%(default)s)",
     )
     options.add_loading(parser)
-    options.add_context(parser, 4096)
+    parser.add_argument(
+        "--max-context",
+        type=options.integer(1),
+        metavar="N",
+        help=f"tokens to make room for ({_CONTEXT}, or more if a workload of real_use needs it)",
+    )
     options.add_json(parser)
 
 
+def _require_real_use(pending: PendingModel, tokens: int, is_context_given: bool) -> None:
+    if (vocabulary := pending.network.vocabulary) < TRACE_STEPS:
+        raise InputError(f"the workloads of real use read {TRACE_STEPS:,} ids, but the vocabulary has {vocabulary:,}")
+    if not is_context_given and (trained := pending.file.integer("{arch}.context_length", tokens)) < tokens:
+        raise InputError(
+            f"these workloads need {tokens:,} tokens, but the model is for {trained:,}: "
+            f"give --max-context {tokens} to time them anyway"
+        )
+
+
 def execute(arguments: Namespace) -> None:
-    needed = context_needed(arguments.workloads, arguments.decode_steps)
-    require_context(needed, arguments.max_context, "of these workloads")
+    names = chosen_workloads(arguments.workloads)
+    real_use_tokens = real_use_context(names)
+    max_context = arguments.max_context or max(_CONTEXT, real_use_tokens)
+    require_context(context_needed(names, arguments.decode_steps), max_context, "of these workloads")
     start = perf_counter()
-    with PendingModel(arguments).load(arguments.max_context) as model:
+    pending = PendingModel(arguments)
+    if real_use_tokens:
+        _require_real_use(pending, real_use_tokens, arguments.max_context is not None)
+    with pending.load(max_context) as model:
         report = {
             "load_s": perf_counter() - start,
             "backend": model.backend.plugin.name,
             "device": model.backend.device.name,
             "cache_bytes": model.network.routed.plan.cache.nbytes,
-            **run_workloads(model, arguments.workloads, arguments.decode_steps),
+            **run_workloads(model, names, arguments.decode_steps),
         }
     if arguments.json:
         return show_json(report)
     show(f"{report['backend']} on {report['device']}, loaded in {report['load_s']:.1f} s")
     show_table(
-        (name, f"{result['value']:10,.1f} {result['unit']}", f"{result['hit_rate']:6.1%} hits")
+        (name, f"{result['value']:10,.1f} {result['unit']}", f"{result['hit_rate']:6.1%} hits", SUMMARIES[name])
         for name, result in report["workloads"].items()
     )
     if report["on_trace"]:

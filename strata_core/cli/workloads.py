@@ -1,13 +1,12 @@
-"""The standard workloads. They feed consecutive ids, since on a model made from a routing trace t + 1 follows t."""
+"""The workloads' names, and the standard ones. Ids are consecutive, since on the timing model t + 1 follows t."""
 
-import logging
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from statistics import median
-from time import perf_counter
 from typing import Any
 
+from strata_core.cli.real_use import REAL_USE, real_use_context, run_real_use
+from strata_core.cli.stopwatch import Stopwatch
 from strata_core.errors import InputError
 from strata_core.models.session import Session
 
@@ -31,6 +30,31 @@ _PROMPTS = {
     "prompt4096": _Prompt(4096, 4096, 0, "tok/s"),
 }
 WORKLOADS = ("decode", "window4", *_PROMPTS)  # they run in this order, each from the cache that the last left
+SETS = {"standard": WORKLOADS, "real_use": REAL_USE}
+SUMMARIES = {
+    "decode": "one token at a time, after a prompt of 512",
+    "window4": "four tokens at a time",
+    "prompt158": "to the first token of a prompt of 158",
+    "prompt452": "to the first token of a prompt of 452",
+    "prompt4096": "a prompt of 4,096 tokens",
+    "turn24": "24 new tokens on 1,200, to the first token",
+    "long_prompt": "filling that context to 32,768 tokens",
+    "deep_decode": "one token at a time, on 33,000",
+    "deep_window4": "four tokens at a time, on 33,000",
+    "deep_turn24": "24 new tokens on 33,000, to the first token",
+    "deep_turn200": "200 new tokens on 34,000, to the first token",
+    "parallel4": "4 sequences, decoded in turn",
+    "parallel8": "8 sequences, decoded in turn",
+}
+
+
+def chosen_workloads(words: Iterable[str]) -> list[str]:
+    """Each word names a workload or a set. The result is in the order in which they run."""
+    names = [name for word in words for name in SETS.get(word, (word,))]
+    for name in names:
+        if name not in SUMMARIES:
+            raise InputError(f"there is no workload {name!r:.60}; choose from {', '.join([*SUMMARIES, *SETS])}")
+    return [name for name in SUMMARIES if name in names]
 
 
 def _window_starts(decode_steps: int) -> range:
@@ -40,65 +64,37 @@ def _window_starts(decode_steps: int) -> range:
 def context_needed(names: Collection[str], decode_steps: int) -> int:
     needs = {"decode": OPENING + decode_steps, "window4": _window_starts(decode_steps)[-1] + _WINDOW}
     needs |= {name: prompt.tokens for name, prompt in _PROMPTS.items()}
-    for name in names:
-        if name not in needs:
-            raise InputError(f"there is no workload {name!r:.60}; choose from {', '.join(WORKLOADS)}")
-    return max((needs[name] for name in names), default=0)
+    return max([real_use_context(names), *(needs.get(name, 0) for name in names)])
 
 
-class _Bench:
-    """Every call of the model ends with a greedy choice on the host, and that is timed with it."""
+def _ids(watch: Stopwatch, first: int, count: int) -> list[int]:
+    return [token % watch.vocabulary for token in range(first, first + count)]
 
-    def __init__(self, model: Session) -> None:
-        self._model, self._context = model, model.emptied()
-        self.vocabulary = model.network.vocabulary
-        self.results: dict[str, dict[str, Any]] = {}
 
-    def _ids(self, first: int, count: int) -> list[int]:
-        return [token % self.vocabulary for token in range(first, first + count)]
+def _decode(watch: Stopwatch, steps: int) -> int:
+    """Returns the last token chosen."""
+    token = watch.read(_ids(watch, 0, OPENING))
+    with watch.measuring("decode", "tok/s") as result:
+        seconds, token = watch.time_generation(token, steps)
+        result["value"] = steps / seconds
+    return token
 
-    def _read(self, ids: list[int]) -> int:
-        return int(self._context.prompt(ids)[0].argmax())
 
-    @contextmanager
-    def _measuring(self, name: str, unit: str) -> Iterator[dict[str, Any]]:
-        result: dict[str, Any] = {"value": None, "unit": unit}
-        before = self._model.stats
-        yield result
-        self.results[name] = result | {"hit_rate": (self._model.stats - before).hit_rate}
-        logging.getLogger("strata").info(f"{name}: {result['value']:,.1f} {unit}")
+def _windows(watch: Stopwatch, starts: range) -> None:
+    if not watch.length:  # decode was left out, and attention should still see as long a context
+        watch.read(_ids(watch, 0, starts[0]))
+    with watch.measuring("window4", "tok/s") as result:
+        result["value"] = _WINDOW * len(starts) / watch.time_windows([_ids(watch, first, _WINDOW) for first in starts])
 
-    def decode(self, steps: int) -> int:
-        """Returns the last token chosen."""
-        token = self._read(self._ids(0, OPENING))
-        with self._measuring("decode", "tok/s") as result:
-            start = perf_counter()
-            for _ in range(steps):
-                token = int(self._context.window([token])[0].argmax())
-            result["value"] = steps / (perf_counter() - start)
-        return token
 
-    def windows(self, starts: range) -> None:
-        if not self._context.length:  # decode was left out, and attention should still see as long a context
-            self._read(self._ids(0, starts[0]))
-        windows = [self._ids(first, _WINDOW) for first in starts]
-        with self._measuring("window4", "tok/s") as result:
-            start = perf_counter()
-            for ids in windows:
-                self._context.window(ids)[0].argmax()
-            result["value"] = _WINDOW * len(windows) / (perf_counter() - start)
+def _prompts(watch: Stopwatch, name: str, prompt: _Prompt) -> None:
+    def first_token(request: int) -> float:
+        watch.empty_context()
+        return watch.time_prompt(_ids(watch, prompt.first + request * prompt.stride, prompt.tokens))
 
-    def prompts(self, name: str, prompt: _Prompt) -> None:
-        with self._measuring(name, prompt.unit) as result:
-            seconds = median(self._first_token(prompt, request) for request in range(_REQUESTS))
-            result["value"] = 1e3 * seconds if prompt.unit == "ms" else prompt.tokens / seconds
-
-    def _first_token(self, prompt: _Prompt, request: int) -> float:
-        ids = self._ids(prompt.first + request * prompt.stride, prompt.tokens)
-        self._model.emptied()
-        start = perf_counter()
-        self._read(ids)
-        return perf_counter() - start
+    with watch.measuring(name, prompt.unit) as result:
+        seconds = median(map(first_token, range(_REQUESTS)))
+        result["value"] = 1e3 * seconds if prompt.unit == "ms" else prompt.tokens / seconds
 
 
 def run_workloads(
@@ -106,12 +102,14 @@ def run_workloads(
 ) -> dict[str, Any]:
     """Returns {"workloads": {name: {"value", "unit", "hit_rate"}}, "on_trace": a bool, or None without decode}."""
     model.emptied().require_room(context_needed(names, decode_steps))
-    bench, on_trace = _Bench(model), None
+    watch, on_trace = Stopwatch(model), None
     if "decode" in names:
-        on_trace = bench.decode(decode_steps) == (OPENING + decode_steps) % bench.vocabulary
+        on_trace = _decode(watch, decode_steps) == (OPENING + decode_steps) % watch.vocabulary
     if "window4" in names:
-        bench.windows(_window_starts(decode_steps))
+        _windows(watch, _window_starts(decode_steps))
     for name, prompt in _PROMPTS.items():
         if name in names:
-            bench.prompts(name, prompt)
-    return {"workloads": bench.results, "on_trace": on_trace}
+            _prompts(watch, name, prompt)
+    if any(name in names for name in REAL_USE):
+        run_real_use(watch, names)
+    return {"workloads": watch.results, "on_trace": on_trace}

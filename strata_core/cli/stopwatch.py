@@ -1,0 +1,63 @@
+"""Times a model's steps for `strata bench`, and keeps each workload's result."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+from strata_core.models.session import Session
+
+
+class Stopwatch:
+    """Every call of the model ends with a greedy choice on the host, and that is timed with it."""
+
+    def __init__(self, model: Session) -> None:
+        self._model, self._context, self._baseline = model, model.emptied(), model.stats
+        self.vocabulary = model.network.vocabulary
+        self.results: dict[str, dict[str, Any]] = {}
+
+    @property
+    def length(self) -> int:
+        return self._context.length
+
+    def empty_context(self) -> None:
+        self._model.emptied()
+
+    @contextmanager
+    def measuring(self, name: str, unit: str) -> Iterator[dict[str, Any]]:
+        """The block sets the result's "value"."""
+        result: dict[str, Any] = {"value": None, "unit": unit}
+        self._baseline = self._model.stats
+        yield result
+        self.results[name] = result | {"hit_rate": (self._model.stats - self._baseline).hit_rate}
+        logging.getLogger("strata").info(f"{name}: {result['value']:,.1f} {unit}")
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """The block's hits and misses are left out of the workload's hit rate."""
+        counted = self._model.stats - self._baseline
+        yield
+        self._baseline = self._model.stats - counted
+
+    def read(self, ids: list[int]) -> int:
+        """Returns the token chosen after the prompt."""
+        return int(self._context.prompt(ids)[0].argmax())
+
+    def time_prompt(self, ids: list[int]) -> float:
+        start = perf_counter()
+        self.read(ids)
+        return perf_counter() - start
+
+    def time_windows(self, windows: list[list[int]]) -> float:
+        start = perf_counter()
+        for ids in windows:
+            self._context.window(ids)[0].argmax()
+        return perf_counter() - start
+
+    def time_generation(self, token: int, steps: int) -> tuple[float, int]:
+        """Returns the seconds, and the last token chosen."""
+        start = perf_counter()
+        for _ in range(steps):
+            token = int(self._context.window([token])[0].argmax())
+        return perf_counter() - start, token
