@@ -4,12 +4,13 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-TIMES = "prompt158", "prompt452"  # the other workloads are rates
+TIMES = "prompt158", "prompt452", "turn24", "deep_turn24", "deep_turn200"  # the other workloads are rates
+STRATA = "-m", "strata_core"
 
 
 def resident_bytes() -> int:
@@ -18,12 +19,13 @@ def resident_bytes() -> int:
     return 1024 * sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem"))
 
 
-def bench(model: Path, *flags: str, cpu_share: str) -> dict[str, Any]:
-    """The report of `strata bench`, from a new process."""
-    command = [sys.executable, "-m", "strata_core", "bench", str(model), *flags, "--json"]
-    report: dict[str, Any] = json.loads(
-        subprocess.check_output(command, env=os.environ | {"STRATA_CPU_SHARE": cpu_share})
-    )
+def bench(
+    model: Path, *flags: str, cpu_share: str, variables: Mapping[str, str] = {}, program: Sequence[str] = STRATA
+) -> dict[str, Any]:
+    """The report of `strata bench`, from a new process. `program` is what Python runs as `strata`."""
+    command = [sys.executable, *program, "bench", str(model), *flags, "--json"]
+    environment = {**os.environ, "STRATA_CPU_SHARE": cpu_share, **variables}
+    report: dict[str, Any] = json.loads(subprocess.check_output(command, env=environment))
     return report
 
 

@@ -1,13 +1,16 @@
-// Runs the workloads of strata_core/cli/workloads.py on llama.cpp 1.0, at the flags that suit it best: pinned
-// loading, flash attention, whole prompts in one batch, and no share for the CPU.
+// Runs the workloads of `strata bench` (strata_core/cli/workloads.py and real_use.py) on llama.cpp 1.0, at the flags
+// that suit it best: pinned loading, flash attention, batches of 4,096 tokens, and no share for the CPU.
 //
 // usage: llama_workloads MODEL resident|cached|mapped [OPENING DECODE_STEPS]
 // `mapped` is `cached` from the file's mapping, for a model that does not fit in RAM.
-// The model loads once. Each line of input, "CACHE_MIB WORKLOAD,...", is run from an empty cache and answered in JSON.
+// The model loads once. Each line of input, "CACHE_MIB WORKLOAD,...", is run from an empty cache and answered in JSON
+// once its VRAM is free again. The standard workloads run only if decode is among them.
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
 #include <iostream>
-#include <numeric>
+#include <set>
+#include <sstream>
 #include <string>
 #include <thread>
 #include <vector>
@@ -16,7 +19,7 @@
 
 namespace {
 
-constexpr int kWindowTokens = 512, kContext = 4096;
+constexpr int kWindowTokens = 512, kBatch = 4096, kTraceSteps = 8192, kSequenceStride = 1000;
 
 template <class Work>
 double seconds(const Work& work) {
@@ -25,48 +28,187 @@ double seconds(const Work& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-// Feeds the ids first, first + 1, ... and returns the greedy choice after them.
-int feed(llama_context* context, int first, int count) {
-  std::vector<llama_token> ids(count);
-  std::iota(ids.begin(), ids.end(), first);
-  if (llama_decode(context, llama_batch_get_one(ids.data(), count))) std::exit(1);
-  const float* logits = llama_get_logits_ith(context, -1);
-  const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
-  int best = 0;
-  float top = logits[0];
-  for (int id = 1; id < vocabulary; ++id)
-    if (logits[id] > top) top = logits[best = id];
-  return best;
+template <class Measure>
+double median_of_five(const Measure& measure) {
+  double values[5];
+  for (int index = 0; index < 5; ++index) values[index] = measure(index);
+  std::sort(values, values + 5);
+  return values[2];
 }
 
-double first_token_seconds(llama_context* context, int first, int count, int stride) {
-  double times[5];
-  for (int request = 0; request < 5; ++request) {
-    llama_memory_clear(llama_get_memory(context), false);
-    times[request] = seconds([&] { feed(context, first + request * stride, count); });
+// One line of input, and its answer.
+struct Job {
+  llama_model* model;
+  size_t cache_mib;
+  std::set<std::string> workloads;
+  std::ostringstream answer;
+
+  bool wants(const std::string& name) const { return workloads.count(name); }
+  void report(const std::string& name, double value) { answer << '"' << name << "\": " << value << ", "; }
+};
+
+// Holds `tokens` in all, and starts with an empty expert cache.
+class Context {
+ public:
+  Context(const Job& job, int tokens, int sequences = 1)
+      : vocabulary_(llama_vocab_n_tokens(llama_model_get_vocab(job.model))), lengths_(sequences) {
+    auto options = llama_context_default_params();
+    options.moe_cache_size = job.cache_mib << 20;
+    options.moe_cache_cpu_share = 0;
+    options.n_ctx = tokens;
+    options.n_seq_max = sequences;
+    options.n_batch = options.n_ubatch = kBatch;
+    options.n_outputs_max = 8;
+    options.n_threads = options.n_threads_batch = std::thread::hardware_concurrency();
+    options.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    context_ = llama_init_from_model(job.model, options);
+    if (!context_) std::exit(1);
+    batch_ = llama_batch_ext_init(context_);
   }
-  std::sort(times, times + 5);
-  return times[2];
-}
+  Context(const Context&) = delete;
+  ~Context() {
+    llama_batch_ext_free(batch_);
+    llama_free(context_);
+  }
 
-void run(llama_context* context, const std::string& workloads, int opening, int decode_steps) {
-  int token = feed(context, 0, opening);
-  const auto report = [&](const char* name, const auto& measure) {
-    if (workloads.find(name) != workloads.npos) std::cout << '"' << name << "\": " << measure() << ", ";
-  };
+  int length() const { return lengths_[0]; }
+
+  void clear() {
+    llama_memory_clear(llama_get_memory(context_), false);
+    std::fill(lengths_.begin(), lengths_.end(), 0);
+  }
+
+  // Feeds the ids first, first + 1, ..., which wrap at `period`, and returns the greedy choice after them.
+  int feed(int first, int count, int period, int sequence = 0) {
+    int row = 0;
+    for (int done = 0; done < count; done += kBatch) {
+      for (int index = done; index < std::min(count, done + kBatch); ++index)
+        row = add(sequence, (first + index) % period, index == count - 1);
+      process();
+    }
+    return choose(row);
+  }
+  int feed(int first, int count) { return feed(first, count, vocabulary_); }
+
+  // Feeds a sequence the trace's next ids.
+  void follow(int count, int sequence = 0) { feed(next_id(sequence), count, kTraceSteps, sequence); }
+
+  // Decodes the trace's next id of every sequence in one batch.
+  void follow_all() {
+    std::vector<int> rows;
+    for (size_t sequence = 0; sequence < lengths_.size(); ++sequence)
+      rows.push_back(add(sequence, next_id(sequence), true));
+    process();
+    for (int row : rows) choose(row);
+  }
+
+ private:
+  int next_id(int sequence) const { return (lengths_[sequence] + sequence * kSequenceStride) % kTraceSteps; }
+
+  int add(int sequence, llama_token id, bool has_logits) {
+    const llama_pos position = lengths_[sequence]++;
+    const int row = llama_batch_ext_add_token(batch_, sequence, id);
+    if (row < 0) std::exit(1);
+    llama_batch_ext_set_pos(batch_, row, &position);
+    llama_batch_ext_set_output_logits(batch_, row, has_logits);
+    return row;
+  }
+
+  void process() {
+    if (llama_process(context_, LLAMA_PROCESS_TYPE_DECODE, batch_)) std::exit(1);
+    llama_batch_ext_clear(batch_);
+  }
+
+  int choose(int row) {
+    const float* logits = llama_get_logits_ith(context_, row);
+    int best = 0;
+    float top = logits[0];
+    for (int id = 1; id < vocabulary_; ++id)
+      if (logits[id] > top) top = logits[best = id];
+    chosen_ = best;
+    return best;
+  }
+
+  llama_context* context_;
+  llama_batch_ext* batch_;
+  const int vocabulary_;
+  std::vector<int> lengths_;
+  volatile int chosen_;  // keeps the compiler from dropping a choice that nothing uses
+};
+
+// Returns whether decoding stayed on the trace.
+bool run_standard(Job& job, int opening, int decode_steps) {
+  Context context(job, kBatch);
+  int token = context.feed(0, opening);
   const auto decode = [&] {
-    for (int step = 0; step < decode_steps; ++step) token = feed(context, token, 1);
+    for (int step = 0; step < decode_steps; ++step) token = context.feed(token, 1);
   };
   const auto windows = [&] {
-    for (int i = 0; i < kWindowTokens; i += 4) feed(context, opening + decode_steps + i, 4);
+    for (int i = 0; i < kWindowTokens; i += 4) context.feed(opening + decode_steps + i, 4);
   };
-  std::cout << '{';
-  report("decode", [&] { return decode_steps / seconds(decode); });
-  report("window4", [&] { return kWindowTokens / seconds(windows); });
-  report("prompt158", [&] { return 1e3 * first_token_seconds(context, 2048, 158, 400); });
-  report("prompt452", [&] { return 1e3 * first_token_seconds(context, 2048, 452, 398); });
-  report("prompt4096", [&] { return 4096 / first_token_seconds(context, 4096, 4096, 0); });
-  std::cout << "\"on_trace\": " << std::boolalpha << (token == opening + decode_steps) << '}' << std::endl;
+  const auto first_token = [&](int first, int count, int stride) {
+    return median_of_five([&](int request) {
+      context.clear();
+      return seconds([&] { context.feed(first + request * stride, count); });
+    });
+  };
+  job.report("decode", decode_steps / seconds(decode));
+  if (job.wants("window4")) job.report("window4", kWindowTokens / seconds(windows));
+  if (job.wants("prompt158")) job.report("prompt158", 1e3 * first_token(2048, 158, 400));
+  if (job.wants("prompt452")) job.report("prompt452", 1e3 * first_token(2048, 452, 398));
+  if (job.wants("prompt4096")) job.report("prompt4096", 4096 / first_token(4096, 4096, 0));
+  return token == opening + decode_steps;
+}
+
+// A stretch of the conversation, as in real_use.py.
+struct Stage {
+  const char* name;
+  int start, tokens, steps, warm_up;
+  bool is_turn;
+};
+constexpr int kAnswer = 8;
+constexpr Stage kStages[] = {
+    {"turn24", 1152, 24, 5, 640, true},        {"long_prompt", 1312, 32768 - 1312, 1, 0, false},
+    {"deep_decode", 32832, 1, 256, 64, false}, {"deep_window4", 33088, 4, 64, 0, false},
+    {"deep_turn24", 33344, 24, 5, 0, true},    {"deep_turn200", 33504, 200, 5, 0, true},
+};
+
+void run_conversation(Job& job) {
+  int end = 0;
+  for (const Stage& stage : kStages)
+    if (job.wants(stage.name)) end = stage.start + stage.steps * (stage.tokens + (stage.is_turn ? kAnswer : 0));
+  if (!end) return;
+  Context context(job, std::max(end, kBatch));
+  const auto time_steps = [&](int tokens, int steps) {
+    return seconds([&] {
+      for (int step = 0; step < steps; ++step) context.follow(tokens);
+    });
+  };
+  for (const Stage& stage : kStages) {
+    if (!job.wants(stage.name)) continue;
+    if (const int missing = stage.start - stage.warm_up - context.length()) context.follow(missing);
+    time_steps(1, stage.warm_up);
+    const auto turn = [&](int) {
+      const double time = time_steps(stage.tokens, 1);
+      time_steps(1, kAnswer);
+      return time;
+    };
+    job.report(stage.name, stage.is_turn ? 1e3 * median_of_five(turn)
+                                         : stage.tokens * stage.steps / time_steps(stage.tokens, stage.steps));
+  }
+}
+
+void run_sequences(Job& job, int sequences) {
+  constexpr int kRoom = 1024, kPrompt = 256, kWarmUp = 32, kSteps = 96;
+  const std::string name = "parallel" + std::to_string(sequences);
+  if (!job.wants(name)) return;
+  Context context(job, kRoom * sequences, sequences);
+  const auto decode = [&](int steps) {
+    for (int step = 0; step < steps; ++step) context.follow_all();
+  };
+  for (int sequence = 0; sequence < sequences; ++sequence) context.follow(kPrompt, sequence);
+  decode(kWarmUp);
+  job.report(name, kSteps * sequences / seconds([&] { decode(kSteps); }));
 }
 
 }  // namespace
@@ -91,18 +233,14 @@ int main(int count, char** arguments) {
 
   size_t cache_mib;
   for (std::string workloads; std::cin >> cache_mib >> workloads;) {
-    auto options = llama_context_default_params();
-    options.moe_cache_size = cache_mib << 20;
-    options.moe_cache_cpu_share = 0;
-    options.n_ctx = options.n_batch = options.n_ubatch = kContext;
-    options.n_outputs_max = 8;
-    options.n_threads = options.n_threads_batch = std::thread::hardware_concurrency();
-    options.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
-    llama_context* context = llama_init_from_model(model, options);
-    if (!context) return 1;
-    run(context, workloads, opening, decode_steps);
-    llama_free(context);
-    std::cout << "freed" << std::endl;
+    Job job{model, cache_mib, {}, {}};
+    std::istringstream names(workloads);
+    for (std::string name; std::getline(names, name, ',');) job.workloads.insert(name);
+    const char* on_trace = "null";
+    if (job.wants("decode")) on_trace = run_standard(job, opening, decode_steps) ? "true" : "false";
+    run_conversation(job);
+    for (int sequences : {4, 8}) run_sequences(job, sequences);
+    std::cout << '{' << job.answer.str() << "\"on_trace\": " << on_trace << '}' << std::endl;
   }
   llama_model_free(model);
 }

@@ -19,8 +19,7 @@ def llama_server(driver: Path, model: Path, mode: str, *lengths: int) -> Iterato
         def run(cache: int, workloads: str) -> Figures:
             assert process.stdin and process.stdout
             print(cache, workloads, file=process.stdin, flush=True)
-            answer, freed = process.stdout.readline(), process.stdout.readline()
-            if not freed:
+            if not (answer := process.stdout.readline()):
                 sys.exit("llama.cpp failed")
             figures: Figures = json.loads(answer)
             return figures

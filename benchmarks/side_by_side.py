@@ -1,4 +1,4 @@
-"""Run the standard workloads on this package and on llama.cpp, turn about, on a model made from a routing trace."""
+"""Run the workloads of `strata bench` on this package and on llama.cpp, turn about, on a timing model."""
 
 import argparse
 import subprocess
@@ -7,25 +7,46 @@ import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import median
 
-from figures import TIMES, bench, print_heading, print_row, speed_ratio, spread
+from figures import STRATA, TIMES, bench, print_heading, print_row, speed_ratio, spread
 from flash_next_model import write_flash_next_model
 from llama_build import LlamaBuild, add_llama_arguments
 from llama_workloads import Figures, llama_server
 from trace_model import write_trace_model
 
-from strata_core.cli.workloads import WORKLOADS
+from strata_core.cli.workloads import SETS, SUMMARIES, chosen_workloads
+from strata_core.errors import InputError
 from strata_core.sizes import MIB
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 
 Results = dict[tuple[int, str], dict[str, list[float]]]  # by cache and figure, and then by arm
 RESIDENT = "all"  # which is 0 among sizes in MiB
-CPU_SHARES = "auto", "0"
+
+
+@dataclass(frozen=True)
+class Arm:
+    """A way to run our engine."""
+
+    heading: str
+    cpu_share: str = "auto"
+    variables: dict[str, str] = field(default_factory=dict)
+    program: tuple[str, ...] = STRATA
+
+
+RING = {"STRATA_REGISTER_MAPPING": "0"}
+ARMS = {
+    "default": Arm("Strata Core"),
+    "no-cpu": Arm("With `STRATA_CPU_SHARE=0`", "0"),
+    "ring": Arm("On the ring", variables=RING),
+    "ring-no-cpu": Arm("On the ring, without the CPU", "0", RING),
+    "refused": Arm("With the mapping refused", program=(str(Path(__file__).with_name("refused_mapping.py")),)),
+}
 
 
 def vram_mib() -> int:
@@ -34,7 +55,7 @@ def vram_mib() -> int:
 
 
 def with_peak_vram(run: Callable[[], Figures], baseline: int) -> Figures:
-    """Neither engine gives memory back before its run ends, so a look every half second finds the peak."""
+    """Each engine holds its memory for seconds at a time, so a look every half second finds the peak."""
     finished, samples = threading.Event(), [baseline]
 
     def watch() -> None:
@@ -48,7 +69,7 @@ def with_peak_vram(run: Callable[[], Figures], baseline: int) -> Figures:
     finally:
         finished.set()
         watcher.join()
-    if not figures.pop("on_trace"):
+    if figures.pop("on_trace") is False:  # it is None without decode, where every id is given
         sys.exit("a run left the trace, so its timing means nothing")
     return figures | {"VRAM": max(samples) - baseline}
 
@@ -62,28 +83,80 @@ def in_mib(cache: str, model: Path) -> int:
         return int(find_experts(file).nbytes * float(cache[:-1]) / 100 / MIB)
 
 
-def run_strata(model: Path, cache: int, workloads: str, cpu_share: str) -> Figures:
+def split_into_sets(listed: str) -> dict[str, list[str]]:
+    """Each set runs by itself, since it has its own context size. Decode opens the standard set, to check the trace."""
+    try:
+        names = chosen_workloads(listed.replace(",", " ").split() or ["decode"])
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    sets = {title: [name for name in members if name in names] for title, members in SETS.items()}
+    if sets["standard"]:
+        sets["standard"] = chosen_workloads(["decode", *sets["standard"]])
+    return {title: members for title, members in sets.items() if members}
+
+
+def run_strata(model: Path, cache: int, workloads: str, arm: Arm) -> Figures:
     flags = "--backend=cuda", f"--expert-cache={f'{cache}MiB' if cache else '100%'}", f"--workloads={workloads}"
-    report = bench(model, *flags, cpu_share=cpu_share)
+    report = bench(model, *flags, cpu_share=arm.cpu_share, variables=arm.variables, program=arm.program)
     figures = {name: result["value"] for name, result in report["workloads"].items()}
-    return figures | {"on_trace": report["on_trace"], "hits": report["workloads"]["decode"]["hit_rate"]}
+    if "decode" in figures:
+        figures["hits"] = report["workloads"]["decode"]["hit_rate"]
+    return figures | {"on_trace": report["on_trace"]}
 
 
-def print_tables(results: Results) -> None:
-    """As docs/benchmarks.md has them."""
-    caches = {cache: f"{cache:,}" if cache else RESIDENT for cache, _ in results}
-    print_heading("Workload", "Cache, MiB", "llama.cpp", "Strata Core", "Ratio", "With `STRATA_CPU_SHARE=0`", "Ratio")
-    for workload, (cache, name) in product(WORKLOADS, caches.items()):
-        if arms := results.get((cache, workload)):
-            cells = [f"{workload}, {'ms' if workload in TIMES else 'tok/s'}", name, spread(arms["llama"])]
-            for ours in map(arms.get, CPU_SHARES):
-                cells += [spread(ours), f"{speed_ratio(workload, ours, arms['llama']):.2f}"] if ours else ["", ""]
+def record(results: Results, cache: int, title: str, arm: str, figures: Figures) -> None:
+    print(f"{cache or RESIDENT}, {title}, {arm}: {figures}", file=sys.stderr, flush=True)
+    for figure, value in figures.items():
+        results[cache, f"VRAM {title}" if figure == "VRAM" else figure][arm].append(value)
+
+
+def print_speeds(results: Results, caches: dict[int, str], arms: list[str]) -> None:
+    print_heading(
+        "Workload", "Cache, MiB", "llama.cpp", *(cell for arm in arms for cell in (ARMS[arm].heading, "Ratio"))
+    )
+    for workload, (cache, name) in product(SUMMARIES, caches.items()):
+        if found := results.get((cache, workload)):
+            cells = [f"{workload}, {'ms' if workload in TIMES else 'tok/s'}", name, spread(found["llama"])]
+            for ours in map(found.get, arms):
+                cells += [spread(ours), f"{speed_ratio(workload, ours, found['llama']):.2f}"] if ours else ["", ""]
             print_row(cells)
+
+
+def print_memory(results: Results, caches: dict[int, str], arms: list[str]) -> None:
+    print_heading("Set", "Cache, MiB", "Arm", "Hits in decode", "Peak VRAM, MiB", "llama.cpp's", labels=3)
+    for title, (cache, name), arm in product(SETS, caches.items(), arms):
+        if arm in (peaks := results.get((cache, f"VRAM {title}"), {})):
+            hits = f"{median(results[cache, 'hits'][arm]):.1%}" if cache and title == "standard" else ""
+            ours, theirs = max(peaks[arm]), max(peaks["llama"])
+            print_row([title, name, arm, hits, f"{ours:,}" + " **(more)**" * (ours > theirs), f"{theirs:,}"])
+
+
+def print_tables(results: Results, arms: list[str]) -> None:
+    caches = {cache: f"{cache:,}" if cache else RESIDENT for cache, _ in results}
+    arms = list(dict.fromkeys(["default", *arms] if 0 in caches else arms))
+    print_speeds(results, caches, arms)
     print()
-    print_heading("Cache, MiB", "Our hits in decode", "Without the CPU", "Our peak VRAM, MiB", "llama.cpp's", labels=0)
-    for cache, name in caches.items():
-        hits = (f"{median(results[cache, 'hits'][share]):.1%}" if cache else "" for share in CPU_SHARES)
-        print_row([name, *hits, *(f"{max(results[cache, 'VRAM'][arm]):,}" for arm in (CPU_SHARES[0], "llama"))])
+    print_memory(results, caches, arms)
+
+
+def measure(arguments: argparse.Namespace, driver: Path, model: Path, results: Results) -> list[str]:
+    """Adds to `results`, and returns the arms that failed. With every expert resident, our arms are all the same."""
+    idle, failed = vram_mib(), []
+    for mode in ("resident", "cached"):
+        caches = [in_mib(cache, model) for cache in arguments.caches if (cache == RESIDENT) == (mode == "resident")]
+        if not caches:
+            continue
+        with llama_server(driver, model, mode) as run_llama:
+            for cache, (title, names) in product(caches * arguments.rounds, arguments.workloads.items()):
+                workloads = ",".join(names)
+                record(results, cache, title, "llama", with_peak_vram(partial(run_llama, cache, workloads), idle))
+                for arm in arguments.arms if cache else ["default"]:
+                    run = partial(run_strata, model, cache, workloads, ARMS[arm])
+                    try:
+                        record(results, cache, title, arm, with_peak_vram(run, vram_mib()))
+                    except subprocess.CalledProcessError:  # it has printed its error
+                        failed.append(f"{arm} ({title}, {cache or RESIDENT})")
+    return failed
 
 
 def main() -> None:
@@ -93,10 +166,15 @@ def main() -> None:
     parser.add_argument("--model", type=Path, help="keep the timing model here, and use it if it exists")
     parser.add_argument("--caches", nargs="+", default=[RESIDENT, "8192", "4096", "2048"], help="MiB, N%% or 'all'")
     parser.add_argument("--flash-next", type=int, metavar="LAYERS", help="time Qwen3.8-Flash-Next's shapes; it has 48")
-    parser.add_argument("--workloads", default=",".join(WORKLOADS[1:]), help="those to run after decode")
+    parser.add_argument(
+        "--workloads",
+        type=split_into_sets,
+        default="standard",
+        help="as for `strata bench`, such as standard,real_use; decode runs before any other of the standard set",
+    )
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=["default", "no-cpu"], help="ours, with a cache")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    workloads = f"decode,{arguments.workloads}".rstrip(",")
 
     results: Results = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as scratch:
@@ -106,21 +184,10 @@ def main() -> None:
             write_flash_next_model(arguments.trace, model, arguments.flash_next)
         elif not model.exists():
             write_trace_model(arguments.trace, model)
-        idle = vram_mib()
-        for mode in ("resident", "cached"):
-            caches = [in_mib(cache, model) for cache in arguments.caches if (cache == RESIDENT) == (mode == "resident")]
-            if not caches:
-                continue
-            with llama_server(driver, model, mode) as run_llama:
-                for cache in caches * arguments.rounds:
-                    arms = {"llama": with_peak_vram(partial(run_llama, cache, workloads), idle)}
-                    for share in CPU_SHARES[: None if cache else 1]:
-                        arms[share] = with_peak_vram(partial(run_strata, model, cache, workloads, share), vram_mib())
-                    print(f"{cache}: {arms}", file=sys.stderr)
-                    for arm, figures in arms.items():
-                        for figure, value in figures.items():
-                            results[cache, figure][arm].append(value)
-    print_tables(results)
+        failed = measure(arguments, driver, model, results)
+    print_tables(results, arguments.arms)
+    if failed:
+        sys.exit(f"these arms failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
