@@ -86,24 +86,32 @@ class CpuOffload:
         finally:
             self._source.ring_threads = 0
 
-    @contextmanager
-    def _switched_on(self) -> Iterator[None]:
-        worker = self._worker
-        if self._in_hand is not None or self.timed_out:  # the CPU may still be at a job whose memory the next will use
-            worker.doorbell.stop()
-            worker.doorbell.take_totals()
-            self._in_hand, self._device_fraction, worker.bell[:] = None, -1.0, 0
-            self._memory.upload(self._own_bell, worker.bell)
+    def _recover(self) -> None:
+        """After an interruption or a timeout, the CPU may still be at a job whose memory the next will use."""
+        if self._in_hand is not None or self.timed_out:
+            self._worker.doorbell.stop()
+            self._worker.doorbell.take_totals()
+            self._in_hand, self._device_fraction, self._worker.bell[:] = None, -1.0, 0
+            self._memory.upload(self._own_bell, self._worker.bell)
             if self._source.uses_ring:
                 self._flags[:] = 0
+
+    def _set_fraction(self, fraction: float) -> None:
+        bell = self._worker.bell
+        if bell[ops.Bell.WITHDREW] or abs(fraction - self._device_fraction) * _FRACTION_STEPS >= 1:
+            self._memory.upload(self._fraction, np.array([fraction * ops.SHARE_ONE], np.uint32))
+            self._device_fraction, bell[ops.Bell.WITHDREW] = fraction, 0
+
+    @contextmanager
+    def _switched_on(self) -> Iterator[None]:
         try:
             self.is_on = True
             with device_errors():
-                worker.doorbell.attend()
+                self._worker.doorbell.attend()
             yield
         finally:
             self.is_on = False
-            worker.doorbell.rest()
+            self._worker.doorbell.rest()
 
     @property
     def timed_out(self) -> bool:
@@ -116,11 +124,9 @@ class CpuOffload:
         policy, bell = self._policy, self._worker.bell
         # On the ring, offloading also keeps the step in one graph, so it pays however few the misses are.
         if not policy or (not policy.is_paused and (self._source.uses_ring or policy.pays(kind))):
-            fraction = policy.decode_fraction(kind) if policy else self._forced
+            self._recover()
+            self._set_fraction(policy.decode_fraction(kind) if policy else self._forced)
             with self._switched_on():
-                if bell[ops.Bell.WITHDREW] or abs(fraction - self._device_fraction) * _FRACTION_STEPS >= 1:
-                    self._memory.upload(self._fraction, np.array([fraction * ops.SHARE_ONE], np.uint32))
-                    self._device_fraction, bell[ops.Bell.WITHDREW] = fraction, 0
                 yield True
             if self.timed_out and self._source.uses_ring:
                 self._cache.invalidate()
@@ -175,6 +181,7 @@ class CpuOffload:
         if tokens > self._most_tokens:
             yield
         else:
+            self._recover()
             with self._switched_on(), self._sharing_cores():
                 yield
 
