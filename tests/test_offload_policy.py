@@ -39,7 +39,7 @@ def test_a_pause_ends(monkeypatch):
     policy, now = OffloadPolicy(PCIE), 100
     monkeypatch.setattr(module, "monotonic", lambda: now)
     assert not policy.is_paused
-    policy.pause()
+    policy.pause(0.01)
     assert policy.is_paused
     now += 1
     assert not policy.is_paused

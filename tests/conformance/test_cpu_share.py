@@ -252,6 +252,24 @@ def test_a_late_answer_ends_the_share_of_its_step_alone(gpu, tmp_path, settings,
             assert not host.bell[ops.Bell.GAVE_UP]
 
 
+@pytest.mark.parametrize("is_mapped", [1, 0])
+def test_a_late_answer_pauses_offloading(gpu, path, settings, monkeypatch, is_mapped):
+    settings(CPU_SHARE="auto", REGISTER_MAPPING=is_mapped)
+    monkeypatch.setattr(offload, "_is_wanted", lambda *_: True)
+    monkeypatch.setattr(OffloadPolicy, "pays", lambda *_: True)
+    monkeypatch.setattr(offload, "_TIMEOUT", {"gpu": 1 << 24, "processor": 1 << 30})
+    monkeypatch.setattr(offload, "_LATE", 2**-14)
+    monkeypatch.setattr("strata_core.cache.offload.policy.monotonic", lambda: 1)
+    rng = np.random.default_rng(0)
+    with strata.open_experts(path, gpu, SLOTS) as experts:
+        worker = routed_experts(experts)._share._worker
+        worker.doorbell = Late(worker.doorbell, worker.bell)
+        for layer in (0, 1):
+            call = routed(rng, 1)
+            assert relative_error(experts(layer, *call), expert_sum(path, layer, *call)) < TOLERANCE
+        assert worker.bell[ops.Bell.RUNG] == 1
+
+
 def test_an_interrupted_prompt_leaves_no_errand_behind(gpu, tmp_path, settings, monkeypatch):
     settings(CPU_SHARE=0.5)
     ids = list(range(3, 30))

@@ -49,8 +49,10 @@ struct FetchStagedKernel {
   STRATA_DEVICE void await_piece(int index) const {
     if (op.own_bell[ops::kGaveUp]) return;
     const uint32_t job = op.own_bell[ops::kRung];
-    for (int looks = 0; looks < op.patience; ++looks)
+    for (int looks = 0; looks < op.patience; ++looks) {
       if (watch_host(op.staging.flags + index) == job) return;
+      if (looks == op.haste) signal_host(op.bell + ops::kWithdrew, 1);
+    }
     op.bell[ops::kGaveUp] = op.own_bell[ops::kGaveUp] = 1;
   }
 

@@ -14,7 +14,7 @@ class Bell(IntEnum):
     RUNG = 0  # how many errands have been posted
     ERRAND = 1  # the number of the host's step that the last one asks for
     GAVE_UP = 2  # once set, results are void, and the device neither rings nor waits until the host clears it
-    WITHDREW = 3  # it has set the share to nothing, since an answer came late
+    WITHDREW = 3  # an answer came late
     ANSWERED = 32
     BELL_WORDS = 64
 
@@ -62,6 +62,7 @@ class FetchStaged(Operation):
     bell: Counters
     own_bell: Counters
     patience: int
+    haste: int  # after this many looks for one piece, it reports a late answer
 
 
 @record

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from time import perf_counter
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from strata_core.weights.experts import ExpertSet
 MAX_PREFILL_TOKENS = 512  # in a longer chunk, hardly an expert has few enough tokens for the CPU
 # Polls of the doorbell before a device gives up. One takes a GPU 1 to 2 µs, and a display's watchdog allows 2 s.
 _TIMEOUT = {"gpu": 1 << 18, "processor": 1 << 30}
-_LATE = 1 / 256  # of the timeout. With `auto`, a wait this long ends offloading for the rest of the step.
+_LATE = 1 / 256  # of the timeout. With `auto`, a wait this long pauses offloading.
 _FRACTION_STEPS = 32  # a change of less than one of these is not worth a copy to the device
 
 
@@ -54,9 +55,7 @@ class CpuOffload:
         if source.uses_ring:
             self._allocate_staging(backend.settings.integer("RING_MIB") * MIB)
         # In prefill the ring and the CPU's workers run at once, so the ring gets the cores that those leave.
-        self._ring_threads = int(__import__("os").environ.get("X_RING", 0)) or max(
-            1, host_cores() - self._worker.threads
-        )
+        self._ring_threads = max(1, host_cores() - self._worker.threads)
         wanted = backend.settings.text("CPU_SHARE")
         self._forced = 0.0 if wanted == AUTO else float(wanted)
         self._policy = None
@@ -121,7 +120,7 @@ class CpuOffload:
     @contextmanager
     def decode(self, kind: Hashable) -> Iterator[bool]:
         """Yields whether this decode step offloads. The step must end with the cache's `post_counts`."""
-        policy, bell = self._policy, self._worker.bell
+        policy, bell, start = self._policy, self._worker.bell, perf_counter()
         # On the ring, offloading also keeps the step in one graph, so it pays however few the misses are.
         if not policy or (not policy.is_paused and (self._source.uses_ring or policy.pays(kind))):
             self._recover()
@@ -131,7 +130,7 @@ class CpuOffload:
             if self.timed_out and self._source.uses_ring:
                 self._cache.invalidate()
             if policy and (self.timed_out or bell[ops.Bell.WITHDREW]):
-                policy.pause()
+                policy.pause(perf_counter() - start)
         else:
             yield False
         if policy:
@@ -150,6 +149,7 @@ class CpuOffload:
             self._handover, worker.results, replace(self._results, pairs=pairs), *self._bells, self._timeout
         )
 
+        late = int(_LATE * self._timeout)
         if isinstance(pull, ops.PullThroughRing):
             # The CPU first stages the admitted misses, which the device fetches while the CPU computes the others.
             misses, share = (
@@ -160,7 +160,7 @@ class CpuOffload:
             fetch = [
                 replace(resolve, misses=misses.words, share=share),
                 ops.Delegate(ops.Misses(misses.words), *posting, worker.job(*shape, stage), self._posted_misses),
-                ops.FetchStaged(misses, self._staging, *self._bells, self._timeout),
+                ops.FetchStaged(misses, self._staging, *self._bells, self._timeout, late),
             ]
             return replace(work, fetch=fetch, collect=[wait])
 
@@ -172,7 +172,7 @@ class CpuOffload:
             ops.Delegate(misses, *posting, worker.job(*shape)),
         ]
         if self._policy:
-            wait = replace(wait, fraction=self._fraction, haste=int(_LATE * self._timeout))
+            wait = replace(wait, fraction=self._fraction, haste=late)
         rest = Beside(self._cache.link.runtime, ops.Pull(replace(misses, is_beyond_cut=True)))
         return replace(work, fetch=fetch, collect=[wait, rest])
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _THRESHOLD = 15e-6  # seconds of PCIe time that offloading must save in each layer
-_PAUSE = 0.5  # seconds without offloading after the CPU has answered late, as it does on a busy host
+_PAUSE = 50  # times the length of a step in which the CPU answered late, as it does on a busy host
 _DECAY = 0.9  # of a running average, at each measurement
 _FORGETTING = 0.999  # of the CPU's measured time, whenever it gets no work, so that one slow spell is not final
 _EXTRA_TOKEN = 0.25  # what each further token of an expert costs the CPU, beside the first, which reads the weights
@@ -49,9 +49,9 @@ class OffloadPolicy:
     def is_paused(self) -> bool:
         return monotonic() < self._paused_until
 
-    def pause(self) -> None:
-        self._paused_until = monotonic() + _PAUSE
-        logging.getLogger("strata").debug(f"the CPU answered late, so offloading pauses for {_PAUSE} s")
+    def pause(self, step_seconds: float) -> None:
+        self._paused_until = monotonic() + _PAUSE * step_seconds
+        logging.getLogger("strata").debug(f"the CPU was late, so offloading pauses for {_PAUSE * step_seconds:.2f} s")
 
     def decode_fraction(self, kind: Hashable) -> float:
         return self._pcie_seconds / (self._pcie_seconds + self._cpu_seconds[kind].value(self._pcie_seconds))
