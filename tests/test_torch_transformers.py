@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from support.transformers_models import EXPERTS, HIDDEN, KINDS, VOCAB, WIDTH, torch, transformers, write_pair
+from support.transformers_models import EXPERTS, HIDDEN, KINDS, TOP_K, VOCAB, WIDTH, torch, transformers, write_pair
 
 # isort: split
 # The line above skips these tests where the extra is absent.
@@ -32,15 +32,26 @@ def errors(ours, theirs):
 
 
 @torch.no_grad()
-def logits_and_routes(model):
+def logits_and_routes(model, ids=IDS):
     """[sequences, tokens, vocabulary], and the chosen experts as [sequences, tokens, layers * k]."""
     routes = []
     experts = [module for name, module in model.named_modules() if name.endswith(".experts")]
     hooks = [module.register_forward_pre_hook(lambda _, call: routes.append(call[1].sort()[0])) for module in experts]
-    logits = model(IDS).logits
+    logits = model(ids.to(model.device)).logits
     for hook in hooks:
         hook.remove()
-    return logits, torch.cat(routes, 1).view(*IDS.shape, -1)
+    return logits.cpu(), torch.cat(routes, 1).view(*ids.shape, -1).cpu()
+
+
+def check_in_low_precision(model, oracle, ids=IDS):
+    """A token is bounded if it is routed alike, and so were all earlier ones in every layer but the last."""
+    (ours, our_routes), (theirs, their_routes) = logits_and_routes(model, ids), logits_and_routes(oracle, ids)
+    alike, found = our_routes == their_routes, errors(ours, theirs)
+    bounded = alike.all(-1) & alike[..., :-TOP_K].all(-1).cummin(-1).values
+    assert found.median() < 0.03
+    assert bounded.float().mean() > 0.5
+    assert found[bounded].max() < 0.06
+    return ours
 
 
 def logits_of(checkpoint, path, **options):
@@ -167,9 +178,9 @@ def test_a_checkpoint_in_fp8_is_unpacked(pairs, tmp_path):
 
 def test_options_reach_transformers(pairs):
     pair = pairs("gpt_oss")
-    logits = logits_of(pair.checkpoint, pair.path, dtype=torch.bfloat16)
-    assert logits.dtype == torch.bfloat16
-    assert errors(logits, logits_and_routes(pair.model)[0]).median() < 0.03
+    model = from_pretrained(pair.checkpoint, pair.path, "cpu", dtype=torch.bfloat16)
+    with model.strata_experts:
+        assert check_in_low_precision(model, pair.model).dtype == torch.bfloat16
 
 
 def test_options_reach_the_cache(pairs, tmp_path):
@@ -191,7 +202,7 @@ def test_a_model_on_the_gpu_shares_its_tensors_with_the_cache(backend_name, pair
     monkeypatch.setattr("strata_core.layers.array_layer.ArrayLayer._call_on_host", None)
     with model.strata_experts, torch.no_grad():
         for ids in (IDS[:1, :4], IDS):
-            assert errors(model(ids.cuda()).logits.float().cpu(), pair.model(ids).logits).median() < 0.03
+            check_in_low_precision(model, pair.model, ids)
 
 
 def test_a_files_drafting_layer_is_passed_over(pairs, tmp_path):

@@ -15,11 +15,16 @@ from strata_core.models.mtp import Mtp
 from strata_core.text.sampling import Sampling
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.reference import dequantise
+from support.make_oracles import routed_logits
 from support.oracles import converted_models
+from support.routing import Oracle, position_errors, recorded_routing
 
 ARCHITECTURES = ["qwen3moe", "gpt-oss", "qwen35moe", "qwen4exp"]
 RECURRENT = ARCHITECTURES[2:]
 PAST_THE_BUDGET = 43  # the first position at which the indexer leaves a group out; gpt-oss's window is shorter
+WORST = 6e-3  # the relative error of any position, with F32 weights
+# Here Transformers' own logits move up to 14 times as far as at the median position when the weights are perturbed.
+ILL_CONDITIONED = {"qwen35moe": [10]}
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +37,20 @@ def oracle(folder, name):
         return saved["ids"].tolist(), saved["logits"]
 
 
-def worst_median(actual, expected):
-    """Of the relative errors before the budget, and of those after it."""
-    errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    return max(map(np.median, np.split(errors, [PAST_THE_BUDGET])))
+@pytest.fixture
+def profile(tmp_path):
+    return tmp_path / "profile"
+
+
+def check(name, logits, routing, median, worst):
+    """Bounds every position. Returns the larger of the median errors before the budget and after it."""
+    routed = Oracle(*routed_logits(name, routing), routing)
+    bounds = np.full(len(logits), worst)
+    bounds[ILL_CONDITIONED.get(name, [])] *= 5
+    routed.check(logits, median, bounds)
+    larger = max(map(np.median, np.split(position_errors(logits, routed.logits), [PAST_THE_BUDGET])))
+    assert larger < median
+    return larger
 
 
 def decoded(model, ids, size):
@@ -49,29 +64,42 @@ def generated(model, prompt, count, **sampling):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.any_width
-def test_a_prompt_its_chunks_and_single_tokens_all_match(backend_name, folder, name):
-    ids, expected = oracle(folder, name)
-    with strata.load(folder / f"{name}-F32.gguf", backend_name, max_context=len(ids)) as model:
+def test_a_prompt_its_chunks_and_single_tokens_all_match(backend_name, folder, profile, name):
+    ids, _ = oracle(folder, name)
+    with strata.load(folder / f"{name}-F32.gguf", backend_name, max_context=len(ids), expert_profile=profile) as model:
         whole, single = model.logits(ids), decoded(model, ids, 1)
-    assert worst_median(whole, expected) < 2e-3 > worst_median(single, expected)
+    for logits, routing in zip((whole, single), np.split(recorded_routing(profile), 2, axis=1), strict=True):
+        check(name, logits, routing, median=2e-3, worst=WORST)
     with strata.load(folder / f"{name}-F32.gguf", backend_name, "50%", 200, prefill=17) as model:
         assert np.array_equal(model.logits(ids), whole)
         assert np.array_equal(decoded(model, ids, 7), single)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES[1:])
-def test_quantised_weights_on_tiles(tiles, backend_name, folder, name):
-    """The oracle has the weights before they were rounded, which is most of the error."""
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_fault_at_every_fourth_position_is_caught(folder, profile, name):
     ids, expected = oracle(folder, name)
-    with strata.load(folder / f"{name}-Q8_0.gguf", backend_name, max_context=len(ids)) as model:
-        assert worst_median(model.logits(ids), expected) < 0.1
+    with strata.load(folder / f"{name}-F32.gguf", "cpu", max_context=len(ids), expert_profile=profile) as model:
+        logits = model.logits(ids)
+    logits[3::4] *= 1.01
+    assert np.median(position_errors(logits, expected)) < 2e-3
+    with pytest.raises(AssertionError, match=r"the logits are wrong at \[ 3  7 11 "):
+        check(name, logits, recorded_routing(profile), median=2e-3, worst=WORST)
 
 
-def test_quantised_weights_from_the_disk(backend_name, folder):
-    (ids, expected), path = oracle(folder, "qwen4exp"), folder / "qwen4exp-Q8_0.gguf"
-    with strata.load(path, backend_name, max_context=len(ids)) as model:
+@pytest.mark.parametrize("name", ARCHITECTURES[1:])
+def test_quantised_weights_on_tiles(tiles, backend_name, folder, profile, name):
+    """The oracle has the weights before they were rounded, which is most of the error."""
+    ids, _ = oracle(folder, name)
+    with strata.load(folder / f"{name}-Q8_0.gguf", backend_name, max_context=len(ids), expert_profile=profile) as model:
+        logits = model.logits(ids)
+    check(name, logits, recorded_routing(profile), median=0.1, worst=0.15)
+
+
+def test_quantised_weights_from_the_disk(backend_name, folder, profile):
+    (ids, _), path = oracle(folder, "qwen4exp"), folder / "qwen4exp-Q8_0.gguf"
+    with strata.load(path, backend_name, max_context=len(ids), expert_profile=profile) as model:
         from_ram = decoded(model, ids, 8)
-    assert worst_median(from_ram, expected) < 0.05
+    check("qwen4exp", from_ram, recorded_routing(profile), median=0.05, worst=0.08)
     with strata.load(path, backend_name, 8, len(ids), host_cache=8) as model:
         assert np.array_equal(decoded(model, ids, 8), from_ram)
 
@@ -160,6 +188,8 @@ def test_the_mtp_heads_logits_match_after_a_prompt_a_rejection_and_its_own_draft
         rows += [context.draft(ids[read:end]) - expected[end - 1] for end in range(90, 94)]
     errors = np.linalg.norm(rows, axis=1) / np.linalg.norm(expected, axis=1).mean()
     assert np.median(errors[:-3]) < 2e-3 > np.median(errors[-3:])
+    # A profile omits the head's routing. But no router that these rows depend on is within 9e-4 of a tie in the oracle.
+    assert errors.max() < WORST
 
 
 @pytest.mark.parametrize("temperature", [0, 0.5])
@@ -191,14 +221,14 @@ def test_a_file_without_an_mtp_head_cannot_draft_by_one(folder):
         strata.load(folder / "qwen4exp-F32.gguf", draft="mtp")
 
 
-def test_keys_and_values_in_8_bits(backend_name, folder):
-    (ids, expected), sizes = oracle(folder, "qwen3moe"), {}
+def test_keys_and_values_in_8_bits(backend_name, folder, profile):
+    (ids, _), path, sizes = oracle(folder, "qwen3moe"), folder / "qwen3moe-F32.gguf", {}
     for kv in "f16", "int8":
-        with strata.load(folder / "qwen3moe-F32.gguf", backend_name, max_context=len(ids), kv=kv) as model:
+        with strata.load(path, backend_name, max_context=len(ids), kv=kv, expert_profile=profile) as model:
             sizes[kv] = model._session.backend.memory.taken()[f"keys and values for {len(ids)} tokens"]
             logits = decoded(model, ids, 8)
     assert sizes["int8"] / sizes["f16"] == 17 / 32
-    assert 2e-3 < worst_median(logits, expected) < 0.02
+    assert check("qwen3moe", logits, recorded_routing(profile), median=0.02, worst=0.02) > 2e-3
 
 
 def test_a_gated_residual_opens_from_merged_tensors(folder):

@@ -17,6 +17,7 @@ from strata_core.cache.offload.policy import OffloadPolicy
 from strata_core.cache.policy import PolicyModel
 from support.arena import relative_error
 from support.expert_oracle import expert_sum
+from support.routing import recorded_routing, reference_oracle
 from support.slots import check_slots, routed_experts
 from support.tiny_models import write_experts, write_model
 
@@ -96,15 +97,24 @@ def test_windows_and_prompts_with_biases_and_unchosen_pairs(gpu, tmp_path, setti
 def test_a_whole_model_agrees_with_itself_unshared(gpu, tmp_path, settings, monkeypatch, share, is_mapped):
     settings(REGISTER_MAPPING=is_mapped)
     path, ids, logits = write_model(tmp_path / "m.gguf"), list(range(3, 40)), {}
+
+    def decoded(model):
+        context = model._session.emptied()
+        return [context.prompt(ids[:25]).copy(), *(context.window([i]).copy() for i in ids[25:])]
+
     for setting in ("0", share):
         settings(CPU_SHARE=setting)
         with strata.load(path, gpu, "30%") as model:
-            context = model._session.emptied()
-            logits[setting] = [context.prompt(ids[:25]).copy(), *(context.window([i]).copy() for i in ids[25:])]
+            logits[setting] = decoded(model)
             check_slots(model)
         make_auto_share(monkeypatch)
     assert not np.array_equal(logits[share], logits["0"])
     assert np.median(list(map(relative_error, logits[share], logits["0"]))) < 0.02
+
+    # In a run of its own, since recording the routing brings the host into each step.
+    with strata.load(path, gpu, "30%", expert_profile=tmp_path / "profile") as model:
+        shared = np.vstack(decoded(model))
+    reference_oracle(path, ids, recorded_routing(tmp_path / "profile")).check(shared, median=0.05, worst=0.07, first=24)
 
 
 def test_auto_is_told_each_steps_own_misses(gpu, tmp_path, settings, monkeypatch):

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from support.arena import relative_error
-from support.reference_model import reference_logits
+from support.routing import position_errors, recorded_routing, reference_oracle
 from support.tiny_models import write_model
 
 IDS = np.random.default_rng(0).integers(256, size=45).tolist()
@@ -17,19 +16,42 @@ def mixed(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("model") / "mixed.gguf", types=MIXED, shards=3)
 
 
-def median_error(actual, expected):
-    """A near-tie in a router can fall either way, which changes that token and no check can forbid."""
-    return np.median([relative_error(*rows) for rows in zip(actual, expected, strict=True)])
+# The weights' types, and the bounds on the relative error of the median position and of the worst.
+PRECISIONS = {"F16": ({"": "F16"}, 2e-3, 5e-3), "BF16": ({"": "BF16"}, 2e-3, 5e-3), "mixed": (MIXED, 0.05, 0.1)}
+
+
+@pytest.fixture
+def profile(tmp_path):
+    return tmp_path / "profile"
 
 
 @pytest.mark.parametrize("architecture", ["qwen3moe", "granitemoe"])
-@pytest.mark.parametrize(("types", "tolerance"), [({"": "F16"}, 2e-3), ({"": "BF16"}, 2e-3), (MIXED, 0.05)], ids=str)
-def test_logits_match_the_reference(backend_name, tmp_path, architecture, types, tolerance):
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_logits_match_the_reference(backend_name, tmp_path, profile, architecture, precision):
+    types, median, worst = PRECISIONS[precision]
     path = write_model(tmp_path / "m.gguf", architecture, types=types)
-    with strata.load(path, backend_name, "25%", max_context=64) as model:
+    with strata.load(path, backend_name, "25%", max_context=64, expert_profile=profile) as model:
         logits = model.logits(IDS)
     assert logits.dtype == np.float32
-    assert median_error(logits, reference_logits(path, IDS)) < tolerance
+    reference_oracle(path, IDS, recorded_routing(profile)).check(logits, median, worst)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_fault_at_every_fourth_position_is_caught(tmp_path, profile, precision):
+    types, median, worst = PRECISIONS[precision]
+    path = write_model(tmp_path / "m.gguf", types=types)
+    with strata.load(path, "cpu", max_context=64, expert_profile=profile) as model:
+        logits = model.logits(IDS)
+    routing = recorded_routing(profile)
+    logits[3::4] *= 1 + 1.5 * worst
+    with pytest.raises(AssertionError, match=r"the logits are wrong at \[ 3  7 11 "):
+        reference_oracle(path, IDS, routing).check(logits, median, worst)
+
+    # A router that is at fault, and a model that computes its choices exactly.
+    routing[-1, 3::4] = (routing[-1, 3::4] + 1) % 16
+    misrouted = reference_oracle(path, IDS, routing)
+    with pytest.raises(AssertionError, match="rounding cannot explain"):
+        misrouted.check(misrouted.logits, median, worst)
 
 
 def decoded(model, window, prompt=13):
@@ -40,16 +62,19 @@ def decoded(model, window, prompt=13):
     return np.vstack([context.window(ids, len(ids)).copy() for ids in windows])
 
 
-def test_backends_agree(backend_name, mixed):
+def test_backends_agree(backend_name, mixed, profile):
     """In decoding, where every backend rounds activations in the same way."""
-    with strata.load(mixed, backend_name, 12) as model, strata.load(mixed, "cpu") as reference:
-        assert median_error(decoded(model, 1, prompt=0), decoded(reference, 1, prompt=0)) < 0.03
+    with strata.load(mixed, backend_name, 12, expert_profile=profile) as model, strata.load(mixed, "cpu") as cpu:
+        logits = decoded(model, 1, prompt=0)
+        assert np.median(position_errors(logits, decoded(cpu, 1, prompt=0))) < 0.03
+    reference_oracle(mixed, IDS, recorded_routing(profile)).check(logits, *PRECISIONS["mixed"][1:])
 
 
-def test_no_cache_size_tier_chunk_or_window_changes_a_bit(backend_name, mixed, monkeypatch):
-    with strata.load(mixed, backend_name) as model:
+def test_no_cache_size_tier_chunk_or_window_changes_a_bit(backend_name, mixed, profile, monkeypatch):
+    with strata.load(mixed, backend_name, expert_profile=profile) as model:
         prompt, decode = model.logits(IDS), decoded(model, 1)
-    assert median_error(decode, reference_logits(mixed, IDS)[13:]) < 0.05
+    oracle = reference_oracle(mixed, IDS, recorded_routing(profile)[:, len(IDS) :])
+    oracle.check(decode, *PRECISIONS["mixed"][1:], first=13)
     for cache, window, register, chunk in ((4, 1, 1, 512), (4, 8, 0, 9), (11, 3, 1, 16), ("100%", 4, 0, 512)):
         monkeypatch.setenv("STRATA_REGISTER_MAPPING", str(register))
         monkeypatch.setenv("STRATA_PROMPT_CHUNK", str(chunk))

@@ -15,7 +15,7 @@ from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import TYPES
 from support.arena import relative_error
 from support.expert_oracle import expert_sum
-from support.reference_model import reference_logits
+from support.routing import recorded_routing, reference_oracle
 from support.tiny_models import write_experts, write_model
 
 pytestmark = pytest.mark.usefixtures("tiles")
@@ -85,9 +85,9 @@ def test_experts_with_overfull_groups_in_waves(backend_name, tmp_path, monkeypat
 @pytest.mark.any_width
 def test_a_whole_model_in_any_chunks(backend_name, tmp_path, monkeypatch):
     path, ids = write_model(tmp_path / "m.gguf"), np.random.default_rng(0).integers(256, size=40).tolist()
-    with strata.load(path, backend_name) as model:
+    with strata.load(path, backend_name, expert_profile=tmp_path / "profile") as model:
         logits = model.logits(ids)
-    assert np.median([relative_error(*rows) for rows in zip(logits, reference_logits(path, ids), strict=True)]) < 0.02
+    reference_oracle(path, ids, recorded_routing(tmp_path / "profile")).check(logits, median=0.02, worst=0.04)
     monkeypatch.setenv("STRATA_PROMPT_CHUNK", "13")
     with strata.load(path, backend_name, 9) as model:
         assert np.array_equal(model.logits(ids), logits)

@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -84,6 +85,23 @@ def seeded_model(family, options, seed=0):
             inputs = parameter.shape[-2 if family == "GptOss" and parameter.ndim == 3 else -1]
             parameter.normal_(0, 1 if "embed" in name else inputs**-0.5)
     return model
+
+
+def routed_logits(name, routing):
+    """The logits of one of MODELS for IDS, and its routers', when it takes the experts in `routing`: [layers, T, k]."""
+    import torch
+
+    router_logits = []
+
+    def choose(scores, k, dim):
+        chosen = torch.tensor(routing[len(router_logits)])
+        logits = scores if name == "gpt-oss" else scores.log()  # Qwen ranks probabilities
+        router_logits.append((logits - logits.mean(dim, keepdim=True)).numpy())
+        return scores.gather(dim, chosen), chosen
+
+    model = seeded_model(*MODELS[name])
+    with mock.patch("torch.topk", choose):  # only the routers call it
+        return model(torch.tensor(IDS)[None]).logits[0].numpy(), np.array(router_logits)
 
 
 def add_drafting_block(model, options, checkpoint):

@@ -33,7 +33,7 @@ class ReferenceModel:
         self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
         self.architecture = self.fields["general.architecture"].contents()
         self.dtype = dtype
-        self.routing_margins = []
+        self.routing_margins, self.router_logits = [], []
 
     def setting(self, key, default=None):
         field = self.fields.get(f"{self.architecture}.{key}")
@@ -43,14 +43,15 @@ class ReferenceModel:
         tensor = self.tensors[f"{name}.weight"]
         return gguf.dequantize(np.asarray(tensor.data[index]), tensor.tensor_type).astype(self.dtype, copy=False)
 
-    def logits(self, ids):
-        self.routing_margins = []
+    def logits(self, ids, routing=None):
+        self.routing_margins, self.router_logits = [], []
         residual_scale = self.setting("residual_scale", 1.0)
         x = self.weight("token_embd", np.asarray(ids)) * self.setting("embedding_scale", 1.0)
         for layer in range(self.setting("block_count")):
             block = f"blk.{layer}."
             x = x + residual_scale * self.attention(block, self.norm(block + "attn_norm", x))
-            x = x + residual_scale * self.mixture(block, self.norm(block + "ffn_norm", x))
+            chosen = None if routing is None else routing[layer]
+            x = x + residual_scale * self.mixture(block, self.norm(block + "ffn_norm", x), chosen)
         self.routing_margins = np.array(self.routing_margins)
         output = self.weight("output" if "output.weight" in self.tensors else "token_embd")
         return self.norm("output_norm", x) @ output.T / self.setting("logit_scale", 1.0)
@@ -86,13 +87,15 @@ class ReferenceModel:
             mixed[:, head] = softmax(np.where(causal, q[:, head] @ k[:, shared].T * scale, -np.inf)) @ v[:, shared]
         return mixed.reshape(tokens, -1) @ self.weight(block + "attn_output").T
 
-    def mixture(self, block, x):
+    def mixture(self, block, x, chosen=None):
         top_k = self.setting("expert_used_count")
         scores = x @ self.weight(block + "ffn_gate_inp").T
         order = np.argsort(-scores, axis=-1, kind="stable")
         ranked = np.pad(np.take_along_axis(scores, order, axis=-1), [(0, 0), (0, 1)], constant_values=-np.inf)
         self.routing_margins.append(ranked[:, top_k - 1] - ranked[:, top_k])
-        chosen, shares = order[:, :top_k], softmax(ranked[:, :top_k])
+        self.router_logits.append(scores)
+        chosen = order[:, :top_k] if chosen is None else chosen
+        shares = softmax(np.take_along_axis(scores, chosen, axis=-1))
         y = np.zeros_like(x)
         for expert in np.unique(chosen):
             tokens, ranks = np.nonzero(chosen == expert)
