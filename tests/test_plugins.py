@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import hashlib
 import json
 import shutil
 import subprocess
@@ -143,7 +144,7 @@ def test_a_build_is_loaded_from_a_folder_whose_name_is_not_utf_8(tmp_path, monke
     shutil.copytree(backend.builder.folder, builder.folder)
     weights = np.ones((8, 32), np.float32)
     if is_damaged:
-        builder.path("F32").write_text("half")
+        builder.path("F32").write_bytes(b"half" + hashlib.sha256(b"half").digest())  # or it would be rebuilt
         with pytest.raises(strata.StrataError, match=r"n\\xe9e.*delete that folder"):
             strata.Linear(weights, backend="cpu")(weights)
     else:

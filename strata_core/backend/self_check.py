@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from strata_core.backend import operations as ops
+from strata_core.backend.builder import UNTYPED
 from strata_core.backend.operations import SHORT_TILE_TOKENS, TILE_TOKENS, Activate, Matrix, TileProduct
 from strata_core.backend.products import allocate_activations, products
 from strata_core.errors import BackendError
@@ -73,12 +74,13 @@ def attention_error(backend: "Backend") -> float:
     return float(np.nan_to_num(errors, nan=np.inf).max())
 
 
-def _passes(backend: "Backend", name: str, check: Callable[[], bool]) -> bool:
-    """The verdict is kept beside the build, for each kind of device."""
+def _passes(backend: "Backend", unit: str, kernel: str, check: Callable[[], bool]) -> bool:
+    """The verdict on a kernel is kept beside its library, for each kind of device."""
     if backend.builder is None:
         return check()
-    device = hashlib.sha256(backend.device.name.encode()).hexdigest()[:8]
-    record = backend.builder.folder / f"{name}.{device}.checked"
+    # A product's input is quantised by an untyped kernel, so the verdict depends on that library too.
+    context = hashlib.sha256((backend.builder.key(UNTYPED) + backend.device.name).encode()).hexdigest()[:16]
+    record = backend.builder.path(unit).with_suffix(f".{kernel}.{context}.checked")
     with suppress(OSError):
         return record.read_text() == "right"
     is_right = check()
@@ -95,7 +97,7 @@ def needs_portable_product(backend: "Backend", kind: QuantType, portable: str) -
             return False
         raise BackendError(f"no {kind.name} product is right on {backend.device.name} (error {error:.2g}): {_REPORT}")
 
-    if is_wrong := not _passes(backend, kind.name, check):
+    if is_wrong := not _passes(backend, kind.name, "gemv", check):
         logging.getLogger("strata").warning(
             f"the fast {kind.name} product gave wrong results on {backend.device.name}, "
             f"so the portable one is used; {_REPORT}"
@@ -105,9 +107,9 @@ def needs_portable_product(backend: "Backend", kind: QuantType, portable: str) -
 
 def tiles_are_right(backend: "Backend", kind: QuantType) -> bool:
     try:
-        if not _passes(backend, f"{kind.name}.tiles", lambda: product_error(backend, kind, tiled=True) <= TOLERANCE):
+        if not _passes(backend, kind.name, "gemm", lambda: product_error(backend, kind, tiled=True) <= TOLERANCE):
             fault = f"the tiled {kind.name} product gave wrong results"
-        elif not _passes(backend, "attention.tiles", lambda: attention_error(backend) <= TOLERANCE):
+        elif not _passes(backend, UNTYPED, "attention", lambda: attention_error(backend) <= TOLERANCE):
             fault = "tiled attention gave wrong results"
         else:
             return True

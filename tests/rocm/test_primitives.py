@@ -54,8 +54,7 @@ EXPECTED = {
 @pytest.fixture(scope="module")
 def code(toolchain):
     folder = Path(__file__).with_name("primitives")
-    identity = toolchain.identity + (folder / "untyped.cpp").read_text()
-    builder = Builder(replace(toolchain, target="rocm-primitives", identity=identity, kernels=folder))
+    builder = Builder(replace(toolchain, target="rocm-primitives", kernels=folder))
     builder.build([UNTYPED])
     return CodeObject(builder.path(UNTYPED))
 
