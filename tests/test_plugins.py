@@ -1,8 +1,8 @@
 """A plugin from outside the tree, the choice among implementations, and the self-check."""
 
 import copy
-import importlib
 import hashlib
+import importlib
 import json
 import shutil
 import subprocess

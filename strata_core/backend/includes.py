@@ -18,19 +18,19 @@ def source_digest(source: Path, include_path: Sequence[Path], generated: Mapping
     """
     digest, seen = hashlib.sha256(), set()
 
-    def add(name: str, folders: Sequence[str | Path]) -> None:
+    def add(name: str, folders: Sequence[Path]) -> None:
         if name in generated:
             digest.update(hashlib.sha256(generated[name]).digest())
             return
-        path = next(filter(os.path.isfile, (os.path.join(folder, name) for folder in folders)), None)
+        path = next(filter(Path.is_file, (folder / name for folder in folders)), None)
         if path is None or (normal := os.path.normpath(path)) in seen:
             return
         seen.add(normal)
-        text = Path(path).read_bytes()
+        text = path.read_bytes()
         digest.update(hashlib.sha256(text).digest())
         for bracket, header in _INCLUDE.findall(text):
             # A compiler looks for a quoted name beside the including file first.
-            add(os.fsdecode(header), [os.path.dirname(path), *include_path] if bracket == b'"' else include_path)
+            add(os.fsdecode(header), [path.parent, *include_path] if bracket == b'"' else include_path)
 
     add(source.name, [source.parent])
     return digest.hexdigest()
