@@ -19,7 +19,8 @@ RARE_TYPES = TYPES.keys() - {"F32", "F16", "BF16", "Q8_0", "Q4_K", "Q6_K"}
 MARKS = {
     "backend": "runs on each backend",
     "rare_type": "runs on each backend, and has one of the less used weight types as a parameter",
-    "any_width": "is worth running at each sub-group width; a test of single kernels, which takes `arena`, always is",
+    "single_kernel": "runs on each backend, and takes `arena` to launch kernels by themselves",
+    "any_width": "is worth running at each sub-group width, as a test of single kernels always is",
 }
 
 os.environ["STRATA_CPU_SHARE"] = "0"  # only that gives the same bits every time; the tests of the share set their own
@@ -58,6 +59,7 @@ def pytest_itemcollected(item):
     if any(str(getattr(value, "name", value)) in RARE_TYPES for value in item.callspec.params.values()):
         item.add_marker("rare_type")
     if "arena" in item.fixturenames:
+        item.add_marker("single_kernel")
         item.add_marker("any_width")
 
 

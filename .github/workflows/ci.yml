@@ -32,6 +32,8 @@ jobs:
           key: ${{ matrix.part }}-${{ hashFiles('backends/**', 'strata_core/backend/**') }}
           restore-keys: ${{ matrix.part }}-
       - run: .ci/run ${{ matrix.part }}
+        env:
+          CI_TYPES: all # each part has a runner to itself, and so the time
 
   # Optional: set the repository variable GPU_RUNNERS to the labels of your own runners, as in ["cuda", "rocm"].
   # Each has its vendor's prerequisites installed. They never run code from a pull request.
