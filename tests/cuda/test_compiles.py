@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not is_required("cuda"), reason="slow; set STRAT
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_86", "sm_90", "sm_120"])
 def test_cuda_compiles_and_its_kernels_load(architecture):
-    """.ci/run compiles every type for sm_90. The binding is host code, the same for each architecture."""
+    """.ci/run compiles more types for sm_90. The binding is host code, the same for each architecture."""
     host, builder = (Builder(compiler.toolchain(name, None)) for name in ("sm_90", architecture))
     host.build([BINDING])
     builder.build([UNTYPED, "Q4_K", "BF16"])
