@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 import strata_core as strata
 from strata_core.cache.request import KV_TYPES
+from strata_core.models.model import engine_of
 from strata_core.writing import published
 from strata_cpu.probe import usable_cores
 
@@ -60,9 +61,9 @@ def main() -> None:
 
     ours = {}
     for kv in arguments.kv:
-        with strata.load(
-            arguments.model, arguments.backend, arguments.expert_cache, max_context=arguments.tokens, kv=kv
-        )._session as model:
+        with engine_of(
+            strata.load(arguments.model, arguments.backend, arguments.expert_cache, max_context=arguments.tokens, kv=kv)
+        ) as model:
             ids = model.tokenizer.encode(arguments.text.read_text())[: arguments.tokens]
             ours[f"Strata Core, {model.backend.plugin.name}, kv {kv}"] = model.logits(ids)
     exact = exact_logits(arguments.model, ids, arguments.reference)

@@ -13,6 +13,7 @@ from llama_build import LlamaBuild, add_llama_arguments
 from llama_cpu import VARIANTS, LlamaCpu
 
 import strata_core as strata
+from strata_core.models.model import engine_of
 from strata_core.models.session import Session
 from strata_cpu.probe import usable_cores
 
@@ -48,7 +49,7 @@ def main() -> None:
     llama = LlamaCpu(LlamaBuild.from_arguments(arguments), arguments.model, arguments.threads)
     prompt, tokens = arguments.prompt, arguments.tokens
 
-    with strata.load(arguments.model, "cpu", "auto", prompt + tokens)._session as model:
+    with engine_of(strata.load(arguments.model, "cpu", "auto", prompt + tokens)) as model:
         ids = np.random.default_rng(0).integers(model.network.vocabulary, size=prompt + tokens).tolist()
         arms: dict[str, Callable[[], tuple[float, float]]] = {OURS: partial(seconds, model, ids, prompt)}
         arms |= {name: partial(llama.seconds, ids, prompt, flash) for name, flash in VARIANTS.items()}

@@ -26,6 +26,7 @@ from strata_core.backend.memory import available_host_bytes
 from strata_core.cache.budget import parse_budget
 from strata_core.cache.host_cache import HostCache
 from strata_core.convert import default_model
+from strata_core.models.model import engine_of
 from strata_core.sizes import MIB, format_size
 from strata_core.text.chat import chat_ids
 from strata_core.text.sampling import Sampling
@@ -70,7 +71,7 @@ def measure(file: ModelFile, arguments: argparse.Namespace) -> dict[str, float]:
         return slots
 
     sizes = {"expert_cache": arguments.expert_cache, "host_cache": arguments.host_cache}
-    with strata.load(file.path, arguments.backend, max_context=1024, ssd_streaming=True, **sizes)._session as model:
+    with engine_of(strata.load(file.path, arguments.backend, max_context=1024, ssd_streaming=True, **sizes)) as model:
         has_text = "tokenizer.ggml.tokens" in file.metadata
         prompt = chat_ids(file.metadata, model.tokenizer, QUESTION) if has_text else list(range(OPENING))
         tokens = model.continuation(prompt, arguments.tokens + 1, Sampling(), frozenset())

@@ -8,6 +8,7 @@ import time
 
 import strata_core as strata
 from strata_core.convert import default_model
+from strata_core.models.model import engine_of
 from strata_core.models.session import DRAFTS
 from strata_core.text.chat import chat_ids
 from strata_core.text.sampling import Sampling
@@ -29,7 +30,7 @@ def main() -> None:
     speeds: dict[str, list[float]] = {draft: [] for draft in arguments.drafts}
     answers, counts = set[tuple[int, ...]](), dict[str, str]()
     for draft in arguments.drafts * arguments.rounds:
-        with strata.load(path, arguments.backend, arguments.expert_cache, draft=draft)._session as model:
+        with engine_of(strata.load(path, arguments.backend, arguments.expert_cache, draft=draft)) as model:
             ids, stop_ids = chat_ids(model.metadata, model.tokenizer, prompt), model.tokenizer.stop_ids
             tokens = model.continuation(ids, arguments.tokens, Sampling(), stop_ids)
             first, start = next(tokens), time.perf_counter()

@@ -9,6 +9,7 @@ import numpy as np
 from llama_build import LlamaBuild, add_llama_arguments
 
 import strata_core as strata
+from strata_core.models.model import engine_of
 
 CHAINED = 4
 
@@ -22,7 +23,7 @@ def main() -> None:
     arguments = parser.parse_args()
     read = arguments.tokens
 
-    with strata.load(arguments.model, arguments.backend, max_context=read + CHAINED, draft="mtp")._session as model:
+    with engine_of(strata.load(arguments.model, arguments.backend, max_context=read + CHAINED, draft="mtp")) as model:
         ids = np.random.default_rng(0).integers(model.network.vocabulary, size=read + CHAINED).tolist()
         context, rows = model.emptied(), []
         for token in ids[:read]:

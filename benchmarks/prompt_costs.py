@@ -11,6 +11,7 @@ from figures import print_heading, print_row, resident_bytes
 
 import strata_core as strata
 from strata_core.layers.attention_shape import AttentionShape
+from strata_core.models.model import engine_of
 from strata_core.models.session import Session
 from strata_core.sizes import MIB
 from strata_core.weights.experts import find_experts
@@ -59,7 +60,7 @@ def main() -> None:
 
     print_heading("Tokens", "Arithmetic", "Seconds", "Work space, MiB", "Growth: VRAM, MiB", "Host, MiB", labels=0)
     for tokens in (usual, 10 * usual):
-        with ModelFile(arguments.model) as file, load(tokens)._session as model:
+        with ModelFile(arguments.model) as file, engine_of(load(tokens)) as model:
             memory, work = model.backend.memory, arithmetic(file, tokens) / arithmetic(file, usual)
             read(model, usual)  # loads the kernels, and fills the cache
             free, resident, start = memory._runtime.free_bytes(), resident_bytes(), perf_counter()
@@ -72,7 +73,7 @@ def main() -> None:
     print_heading("`STRATA_REFILL_PARTS`", f"After {SHORT} tokens, ms", f"After {usual:,}, ms")
     for by_parts in "01":
         os.environ["STRATA_REFILL_PARTS"] = by_parts
-        with load(max(SHORT, usual))._session as model:
+        with engine_of(load(max(SHORT, usual))) as model:
             print_row([by_parts, *(f"{refill_milliseconds(model, tokens):.1f}" for tokens in (SHORT, usual))])
 
 

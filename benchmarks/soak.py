@@ -9,6 +9,7 @@ from figures import print_heading, print_row, resident_bytes
 
 import strata_core as strata
 from strata_core.backend.registry import open_backend
+from strata_core.models.model import engine_of
 from strata_core.models.session import Session
 from strata_core.sizes import MIB
 from strata_core.text.sampling import Sampling
@@ -40,7 +41,7 @@ def main() -> None:
 
     def load() -> Session:
         given = arguments.model, arguments.backend, arguments.expert_cache, longest + ANSWER
-        return strata.load(*given, draft=arguments.draft)._session
+        return engine_of(strata.load(*given, draft=arguments.draft))
 
     with open_backend(arguments.backend) as witness:
         free = witness.memory._runtime.free_bytes

@@ -17,6 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 import strata_core as strata
 from strata_core.cache.offload.policy import OffloadPolicy
 from strata_core.cli.workloads import OPENING
+from strata_core.models.model import engine_of
 
 SETTLING, TOKENS = 200, 32
 
@@ -53,7 +54,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--expert-cache", default="4096MiB")
     arguments = parser.parse_args()
-    with strata.load(arguments.model, "cuda", arguments.expert_cache, max_context=4096)._session as model:
+    with engine_of(strata.load(arguments.model, "cuda", arguments.expert_cache, max_context=4096)) as model:
         context = model.emptied()
         context.prompt(list(range(OPENING)))
         for _ in range(SETTLING):

@@ -238,7 +238,7 @@ def test_no_tuning_variable_makes_a_new_build(monkeypatch):
     first = keys(open_backend("cpu").builder)
     for tunable in DECLARED:
         match tunable.accepts:
-            case _ if tunable.name == "SUBGROUP":
+            case _ if tunable.name in ("SUBGROUP", "KERNEL_PRODUCT"):
                 continue
             case Flag():
                 values = (0, 1)

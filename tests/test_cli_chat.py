@@ -17,6 +17,7 @@ import strata_core as strata
 from strata_core.backend.backend import Backend
 from strata_core.cli.main import main
 from strata_core.models.context import Context
+from strata_core.models.model import engine_of
 from strata_core.text.terminal import printable
 from support.tiny_models import write_model
 
@@ -75,7 +76,7 @@ def test_each_answer_sees_the_whole_conversation_and_a_refused_turn_is_not_in_it
     with strata.load(path, "cpu") as model:
         for message in ("Hé", "And then?"):
             text += f"<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n"
-            model._session.emptied()
+            engine_of(model).emptied()
             answer, ids = "".join(model.generate(text, 8)), model.tokenize(text)
             out, err = terminal.say(message.encode())
             assert out == printable(answer).removesuffix("\n") + "\n"

@@ -14,6 +14,7 @@ import strata_core as strata
 from strata_core.backend import operations as ops
 from strata_core.backend.backend import Backend
 from strata_core.backend.settings import resolve
+from strata_core.models.model import engine_of
 from strata_core.weights.reference import random_blocks
 from strata_core.weights.types import TYPES
 from strata_cpu import CpuPlugin, plugin, probe
@@ -147,6 +148,6 @@ def test_the_number_of_threads_changes_no_bit(tmp_path, monkeypatch, rng):
     for threads in (1, 2, 7):
         monkeypatch.setenv("STRATA_THREADS", str(threads))
         with strata.load(path, "cpu", "50%", max_context=301) as model:
-            results.append(np.vstack([model.logits(ids), model._session.context.window([1])]))
+            results.append(np.vstack([model.logits(ids), engine_of(model).context.window([1])]))
     assert np.isfinite(results[0]).all()
     assert all(np.array_equal(result, results[0]) for result in results[1:])

@@ -11,6 +11,7 @@ from strata_core.backend import memory
 from strata_core.cache.request import parse_request
 from strata_core.cli.main import main
 from strata_core.errors import InputError
+from strata_core.models.model import engine_of
 from strata_core.sizes import MIB
 from support.slots import routed_experts
 from support.tiny_models import write_experts, write_model
@@ -110,7 +111,7 @@ def test_a_forecast_is_what_loading_then_does_within_a_containers_limit(plan, mo
     monkeypatch.setattr(memory, "_CGROUP", tmp_path)
     with caplog.at_level(logging.INFO), strata.load(model, "cpu", max_context=2048) as loaded:
         assert routed_experts(loaded).plan.lines() == forecast["summary"]
-        assert loaded._session.backend.memory.taken() == forecast["device_bytes"]
+        assert engine_of(loaded).backend.memory.taken() == forecast["device_bytes"]
         assert np.array_equal(loaded.logits(ids), expected)
     assert forecast["ssd_streaming"] and all(line in caplog.text for line in forecast["summary"])
 
@@ -152,8 +153,8 @@ def test_a_long_prompt_runs_in_the_work_space_of_one_chunk(tmp_path):
         tmp_path / "m.gguf", layers=1, hidden=32, expert_width=32, heads=1, kv_heads=1, head_dim=8, types={"": "F16"}
     )
     with strata.load(path, "cpu", 8, 32768, prefill=2048) as model:
-        taken = model._session.backend.memory.taken()
-        assert np.isfinite(model._session.context.prompt([token % 256 for token in range(32768)])).all()
-        assert model._session.backend.memory.taken() == taken
+        taken = engine_of(model).backend.memory.taken()
+        assert np.isfinite(engine_of(model).context.prompt([token % 256 for token in range(32768)])).all()
+        assert engine_of(model).backend.memory.taken() == taken
     with strata.load(path, "cpu", 8, 2048, prefill=2048) as model:
-        assert model._session.backend.memory.taken()["work space"] == taken["work space"]
+        assert engine_of(model).backend.memory.taken()["work space"] == taken["work space"]

@@ -6,6 +6,7 @@ import pytest
 import strata_core as strata
 from strata_core.layers.experts import RoutedExperts
 from strata_core.models.context import Context
+from strata_core.models.model import engine_of
 from strata_core.text.sampling import Sampler, Sampling
 from support.tiny_models import write_model
 
@@ -46,7 +47,7 @@ def logits(monkeypatch):
 
 
 def tokens(model, prompt, count):
-    return model._session.continuation(prompt, count, Sampling(), frozenset())
+    return engine_of(model).continuation(prompt, count, Sampling(), frozenset())
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def tokens(model, prompt, count):
 )
 def test_only_the_unshared_part_is_read_and_the_bits_are_the_same(model, reads, logits, second, reused):
     fresh, expected = "".join(model.generate(second, 6)), np.array(logits)
-    model._session.emptied()
+    engine_of(model).emptied()
     list(model.generate(PROMPT, 4))
     del reads[:], logits[:]
     assert "".join(model.generate(second, 6)) == fresh
@@ -70,7 +71,7 @@ def test_generated_tokens_are_read_again_as_a_prompt(model, reads):
 
 
 def test_a_prompt_after_a_window_is_not_reused(model):
-    context = model._session.emptied()
+    context = engine_of(model).emptied()
     context.prompt(PROMPT[:5])
     context.window(PROMPT[5:6])
     context.prompt(PROMPT[5:])
@@ -81,7 +82,7 @@ def test_logits_start_from_an_empty_context_and_a_refusal_keeps_it(model, reads)
     list(model.generate(PROMPT, 1))
     with pytest.raises(strata.StrataError, match="overflow"):
         model.generate(OTHER, 64)
-    assert model._session.context.reusable(PROMPT) == 29
+    assert engine_of(model).context.reusable(PROMPT) == 29
     model.logits(PROMPT)
     assert reads[-2:] == [(0, 16, True), (16, 14, True)]
 

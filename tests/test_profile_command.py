@@ -9,6 +9,7 @@ import pytest
 
 import strata_core as strata
 from strata_core.cli.main import main
+from strata_core.models.model import engine_of
 from strata_core.profiles.ranking import saved_profile
 from support.tiny_models import write_model
 
@@ -44,7 +45,7 @@ def test_our_policys_figure_is_what_the_engine_gets_token_by_token(profile, mode
     assert [size["slots"] for size in report["sizes"]] == [10, 16, 32]
     for size in report["sizes"][:2]:
         with strata.load(model, "cpu", size["slots"]) as loaded:
-            ids, context = loaded.tokenize(TEXT), loaded._session.emptied()
+            ids, context = loaded.tokenize(TEXT), engine_of(loaded).emptied()
             for token in ids:
                 context.window([token])
             assert size["policy"] == pytest.approx(loaded.stats.hit_rate)

@@ -16,6 +16,7 @@ import pytest
 import strata_core as strata
 from strata_core.errors import BackendError
 from strata_core.models.context import Context
+from strata_core.models.model import engine_of
 from strata_core.serve.access import Access, base_url, listen
 from strata_core.serve.engine import Engine
 from strata_core.serve.server import Server
@@ -36,7 +37,7 @@ class Served:
         model = stack.enter_context(strata.load(path, "cpu", "25%", CONTEXT))
         listener = stack.enter_context(listen("127.0.0.1", 0))
         server = Server(
-            Engine(model._session, model._session.tokenizer, max_queue),
+            Engine(engine_of(model), engine_of(model).tokenizer, max_queue),
             "tiny",
             Access(key, "127.0.0.1", True),
             lambda: None,

@@ -82,6 +82,11 @@ class Model:
         self.close()
 
 
+def engine_of(model: Model) -> Session:
+    """This is the one way in for the project's own tests and benchmarks. It is not public."""
+    return model._session
+
+
 def load(
     path: PathName,
     backend: str = "auto",

@@ -11,6 +11,7 @@ import strata_core as strata
 from strata_core.errors import ModelFileError
 from strata_core.layers.experts import LostStepError, RoutedExperts
 from strata_core.models.architectures import read_network
+from strata_core.models.model import engine_of
 from strata_core.models.mtp import Mtp
 from strata_core.text.sampling import Sampling
 from strata_core.weights.gguf_file import ModelFile
@@ -54,12 +55,12 @@ def check(name, logits, routing, median, worst):
 
 
 def decoded(model, ids, size):
-    context, windows = model._session.emptied(), (ids[first : first + size] for first in range(0, len(ids), size))
+    context, windows = engine_of(model).emptied(), (ids[first : first + size] for first in range(0, len(ids), size))
     return np.vstack([context.window(window, len(window)).copy() for window in windows])
 
 
 def generated(model, prompt, count, **sampling):
-    return list(model._session.continuation(prompt, count, Sampling(**sampling), frozenset()))
+    return list(engine_of(model).continuation(prompt, count, Sampling(**sampling), frozenset()))
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -132,14 +133,14 @@ def test_a_recurrent_model_resumes_only_from_a_state_that_it_had(folder, name):
     with strata.load(folder / f"{name}-F32.gguf", "cpu", max_context=80) as model:
         expected = {}
         for prompt in first, longer, other:
-            model._session.emptied()
-            expected[len(prompt)] = model._session.context.restore(prompt, [5, 6]).copy()
-        model._session.emptied()
+            engine_of(model).emptied()
+            expected[len(prompt)] = engine_of(model).context.restore(prompt, [5, 6]).copy()
+        engine_of(model).emptied()
         for prompt, reused in (first, 0), (first, 22), (longer, 22), (longer, 49), (other, 0), (first, 0):
-            assert model._session.context.reusable(prompt) == reused
-            assert np.array_equal(model._session.context.restore(prompt, [5, 6]), expected[len(prompt)])
+            assert engine_of(model).context.reusable(prompt) == reused
+            assert np.array_equal(engine_of(model).context.restore(prompt, [5, 6]), expected[len(prompt)])
         model.logits(other)
-        assert model._session.context.reusable(other) == 0
+        assert engine_of(model).context.reusable(other) == 0
 
 
 @pytest.mark.parametrize("draft", ["off", "mtp"])
@@ -171,13 +172,13 @@ def test_guesses_that_are_partly_wrong_change_no_token(backend_name, folder, mon
     monkeypatch.setattr("strata_core.models.lookup.Lookup.guess", guess)
     with strata.load(path, backend_name, 12, 64, draft="lookup", ssd_streaming=True) as model:
         assert prompt + generated(model, prompt, 35, temperature=1, seed=3) == text
-        assert 0 < model._session.accepted < model._session.guessed
+        assert 0 < engine_of(model).accepted < engine_of(model).guessed
 
 
 def test_the_mtp_heads_logits_match_after_a_prompt_a_rejection_and_its_own_drafts(backend_name, folder):
     (ids, expected), rows, read = oracle(folder, "mtp"), [], 30
     with strata.load(folder / "mtp-F32.gguf", backend_name, "50%", 100, prefill=17, draft="mtp") as model:
-        (context := model._session.emptied()).prompt(ids[:read])
+        (context := engine_of(model).emptied()).prompt(ids[:read])
         while read < 89:
             rows.append(context.draft(ids[read : read + 1]) - expected[read])
             context.draft([ids[read], 5])
@@ -207,7 +208,7 @@ def test_drafting_by_the_mtp_head_changes_no_token(backend_name, folder, setting
     options = {"ssd_streaming": not temperature, "expert_profile": tmp_path / "profile"}
     with strata.load(path, backend_name, 12, 53, draft="mtp", **options) as model:
         assert generated(model, prompt, 24, temperature=temperature, seed=1) == text
-        assert 0 < model._session.accepted < model._session.guessed
+        assert 0 < engine_of(model).accepted < engine_of(model).guessed
 
 
 def test_an_mtp_guess_ends_when_its_chance_is_too_low():
@@ -225,7 +226,7 @@ def test_keys_and_values_in_8_bits(backend_name, folder, profile):
     (ids, _), path, sizes = oracle(folder, "qwen3moe"), folder / "qwen3moe-F32.gguf", {}
     for kv in "f16", "int8":
         with strata.load(path, backend_name, max_context=len(ids), kv=kv, expert_profile=profile) as model:
-            sizes[kv] = model._session.backend.memory.taken()[f"keys and values for {len(ids)} tokens"]
+            sizes[kv] = engine_of(model).backend.memory.taken()[f"keys and values for {len(ids)} tokens"]
             logits = decoded(model, ids, 8)
     assert sizes["int8"] / sizes["f16"] == 17 / 32
     assert check("qwen3moe", logits, recorded_routing(profile), median=0.02, worst=0.02) > 2e-3

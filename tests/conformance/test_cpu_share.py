@@ -15,6 +15,7 @@ from strata_core.backend.registry import load_plugin
 from strata_core.cache.offload import offload
 from strata_core.cache.offload.policy import OffloadPolicy
 from strata_core.cache.policy import PolicyModel
+from strata_core.models.model import engine_of
 from support.arena import relative_error
 from support.expert_oracle import expert_sum
 from support.routing import recorded_routing, reference_oracle
@@ -99,7 +100,7 @@ def test_a_whole_model_agrees_with_itself_unshared(gpu, tmp_path, settings, monk
     path, ids, logits = write_model(tmp_path / "m.gguf"), list(range(3, 40)), {}
 
     def decoded(model):
-        context = model._session.emptied()
+        context = engine_of(model).emptied()
         return [context.prompt(ids[:25]).copy(), *(context.window([i]).copy() for i in ids[25:])]
 
     for setting in ("0", share):
@@ -126,7 +127,7 @@ def test_auto_is_told_each_steps_own_misses(gpu, tmp_path, settings, monkeypatch
         mock.patch.object(OffloadPolicy, "saw_decode", autospec=True) as steps,
     ):
         for token in range(12):
-            model._session.context.window([token])
+            engine_of(model).context.window([token])
             totals.append(model.stats.misses)
     _, _, layers, misses, cpu_experts, _ = zip(*(call.args for call in steps.call_args_list), strict=True)
     assert list(misses) == np.diff([0, *totals]).tolist()
@@ -251,7 +252,7 @@ def test_a_late_answer_ends_the_share_of_its_step_alone(gpu, tmp_path, settings,
     monkeypatch.setattr(offload, "_TIMEOUT", {"gpu": 1 << 24, "processor": 1 << 30})
     monkeypatch.setattr(offload, "_LATE", 2**-14)
     with strata.load(write_model(tmp_path / "m.gguf", layers=3), gpu, 5, 64) as model:
-        context, host = model._session.context, routed_experts(model)._share._worker
+        context, host = engine_of(model).context, routed_experts(model)._share._worker
         for token in range(8):
             context.window([token])
         host.doorbell = Late(host.doorbell, host.bell)

@@ -12,6 +12,7 @@ import pytest
 
 import strata_core as strata
 from strata_core.errors import ModelFileError
+from strata_core.models.model import engine_of
 from strata_core.weights import disk
 from support.slots import check_slots
 from support.tiny_models import write_experts, write_model
@@ -37,7 +38,7 @@ def call_for(*ids):
 
 
 def results(model):
-    logits, context = model.logits(IDS[:12]), model._session.context
+    logits, context = model.logits(IDS[:12]), engine_of(model).context
     windows = [IDS[12:13], IDS[13:14], IDS[14:22], IDS[22:]]
     return np.vstack([logits, *(context.window(ids, len(ids)).copy() for ids in windows)])
 
@@ -50,7 +51,7 @@ def test_the_bits_are_those_from_ram(backend_name, model_path, settings):
         with strata.load(model_path, backend_name, cache, 64, ssd_streaming=True, host_cache=host) as model:
             assert np.array_equal(results(model), expected), (cache, host)
             assert model.stats.bytes_by_tier["disk"] and not model.stats.bytes_by_tier["mapping"]
-            assert not model._session.backend.memory._mappings
+            assert not engine_of(model).backend.memory._mappings
             check_slots(model)
 
 
@@ -75,7 +76,7 @@ def test_a_good_guess_has_been_read_before_it_is_needed(backend_name, model_path
         settings(IO_PREFETCH=ahead)
         with strata.load(model_path, backend_name, 12, 64, host_cache=12) as model:
             for token in IDS[:6]:
-                model._session.context.window([token])
+                engine_of(model).context.window([token])
             return model.stats.bytes_by_tier["host_cache"]
 
     assert found_on_the_host(1) > found_on_the_host(0)
@@ -125,7 +126,7 @@ def test_closing_returns_all_memory_threads_and_descriptors(backend_name, model_
     def use():
         with strata.load(model_path, backend_name, 12, 64, host_cache=12) as model:
             results(model)
-            return model._session.backend.memory
+            return engine_of(model).backend.memory
 
     def held():
         return {name for folder in ("fd", "task") for name in Path("/proc/self", folder).iterdir()}

@@ -206,7 +206,7 @@ def test_a_layer_that_is_no_longer_visited_gives_up_its_slots(backend_name, tmp_
         assert (slot_table(experts)[0] == -1).all()
 
 
-def test_a_refusal_to_register_falls_back_to_the_ring_and_says_so(backend_name, uniform, rng, monkeypatch, caplog):
+def test_a_refusal_to_register_falls_back_to_a_pinned_copy_and_says_so(backend_name, uniform, rng, monkeypatch, caplog):
     class Refusing:
         def __init__(self, runtime):
             self._runtime = runtime
@@ -216,10 +216,10 @@ def test_a_refusal_to_register_falls_back_to_the_ring_and_says_so(backend_name, 
 
     monkeypatch.setattr("strata_core.backend.backend.Memory", lambda runtime, *rest: Memory(Refusing(runtime), *rest))
     call = routed(rng, 2)
-    with caplog.at_level(logging.WARNING), strata.open_experts(uniform, backend_name) as experts:
+    with caplog.at_level(logging.INFO), strata.open_experts(uniform, backend_name, 8) as experts:
         assert relative_error(experts(0, *call), expert_sum(uniform, 0, *call)) < TOLERANCE
         assert experts.stats.misses > 0
-    assert "pinned ring" in caplog.text
+    assert "copied to pinned memory" in caplog.text
 
 
 def test_a_step_that_is_interrupted_leaves_no_record_without_its_bytes(backend_name, uniform, rng, monkeypatch):

@@ -14,6 +14,7 @@ from strata_core.backend import operations as ops
 from strata_core.backend.products import products
 from strata_core.backend.queue import Queue
 from strata_core.backend.registry import choose_device
+from strata_core.models.model import engine_of
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import TYPES
 from support.arena import relative_error
@@ -120,7 +121,7 @@ def test_a_cache_above_the_largest_allocation_is_split(backend_name, tmp_path, m
 
     def results():
         with strata.open_experts(path, backend_name, "75%", prefill=8) as experts:
-            return len(set(experts._routed.cache._pools.values())), [experts(layer, *call) for layer in range(4)]
+            return len(set(experts._routed.cache.pools.values())), [experts(layer, *call) for layer in range(4)]
 
     (whole, expected), (plugin, device) = results(), choose_device(backend_name)
     monkeypatch.setattr(plugin, "devices", lambda: [replace(device, max_allocation=1 << 20)])  # 30 of the 48 slots
@@ -138,7 +139,7 @@ def test_a_model_with_split_slabs_gives_the_same_bits(
 
     def results():
         with strata.load(path, backend_name, cache, 16) as model:
-            logits = model.logits(IDS), model._session.context.window([1])
+            logits = model.logits(IDS), engine_of(model).context.window([1])
             return len(routed_experts(model).plan.cache.pools), np.vstack(logits)
 
     (whole, expected), (plugin, device) = results(), choose_device(backend_name)

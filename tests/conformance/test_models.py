@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import strata_core as strata
+from strata_core.models.model import engine_of
 from support.routing import position_errors, recorded_routing, reference_oracle
 from support.tiny_models import write_model
 
@@ -55,7 +56,7 @@ def test_a_fault_at_every_fourth_position_is_caught(tmp_path, profile, precision
 
 
 def decoded(model, window, prompt=13):
-    context = model._session.emptied()
+    context = engine_of(model).emptied()
     if prompt:
         context.prompt(IDS[:prompt])
     windows = (IDS[first : first + window] for first in range(prompt, len(IDS), window))
@@ -87,7 +88,7 @@ def test_no_cache_size_tier_chunk_or_window_changes_a_bit(backend_name, mixed, p
 def test_the_host_joins_a_step_only_for_the_ring(backend_name, mixed, monkeypatch, register, segments):
     monkeypatch.setenv("STRATA_REGISTER_MAPPING", register)
     with strata.load(mixed, backend_name, 12) as model:
-        context = model._session.context
+        context = engine_of(model).context
         assert context._steps.get(context._forward, 1, False, 1).segments == segments
 
 
@@ -95,8 +96,8 @@ def test_greedy_text_follows_the_logits_even_if_the_model_is_used_in_between(bac
     with strata.load(mixed, backend_name, 12) as model:
         ids = [int(model.logits(model.tokenize("Hello"))[-1].argmax())]
         while len(ids) < 12:
-            ids.append(int(model._session.context.window(ids[-1:]).argmax()))
-        expected = "".join(model._session.tokenizer.pieces(ids))
+            ids.append(int(engine_of(model).context.window(ids[-1:]).argmax()))
+        expected = "".join(engine_of(model).tokenizer.pieces(ids))
         assert "".join(model.generate("Hello", max_tokens=12)) == expected
         first, second = model.generate("Hello", max_tokens=12), model.generate("Other", max_tokens=30)
         assert "".join(piece for piece in first if [next(second, None)]) == expected

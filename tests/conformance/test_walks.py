@@ -10,7 +10,8 @@ import pytest
 import strata_core as strata
 from strata_core.backend import operations as ops
 from strata_core.backend.queue import Queue
-from strata_core.cache.sources import MappingSource
+from strata_core.cache.sources import RamSource
+from strata_core.models.model import engine_of
 from support.arena import relative_error
 from support.expert_oracle import expert_sum
 from support.slots import check_slots, lent_slots
@@ -47,7 +48,7 @@ def call_for(ids, seed=0):
 
 
 def decode(model, ids):
-    context = model._session.emptied()
+    context = engine_of(model).emptied()
     return np.vstack([context.window([token]).copy() for token in ids])
 
 
@@ -99,7 +100,7 @@ def test_either_queue_may_be_as_late_as_the_other_lets_it(model_path, settings, 
     settings(PREFILL_STREAM_MIN=WALKS[walk], PROMPT_GUESS_MIB=1)
     with strata.load(model_path, "cpu", 20, 64) as model:
         expected = model.logits(IDS)
-        cache, memory, held = model._session.network.routed.cache, model._session.backend.memory, []
+        cache, memory, held = engine_of(model).network.routed.cache, engine_of(model).backend.memory, []
         slow, fast = (cache.main, cache.link) if late == "main" else (cache.link, cache.main)
 
         def catch_up(*_):
@@ -146,7 +147,7 @@ def test_lent_slots_are_refilled_after_the_first_token(
         decode(model, IDS[:8])
         before = check_slots(model)
         assert np.count_nonzero(before >= 0) == 24
-        model._session.emptied().prompt(IDS)
+        engine_of(model).emptied().prompt(IDS)
         assert lent_slots(model)
         submitted.clear()
         assert np.array_equal(check_slots(model), before)
@@ -168,10 +169,10 @@ def test_the_streamed_walk_copies_a_layer_before_its_router_has_run(backend_name
     settings(PREFILL_STREAM_MIN=len(IDS))
     with strata.load(model_path, backend_name, 60, 64) as model:
         for tokens, is_ahead in (len(IDS), True), (len(IDS) - 1, False):
-            model._session.network.routed.cache._clear()
+            engine_of(model).network.routed.cache._clear()
             submitted.clear()
-            model._session.emptied().prompt(IDS[:tokens])
-            second_layer = model._session.network.routed.cache.matrices(1)[0].base
+            engine_of(model).emptied().prompt(IDS[:tokens])
+            second_layer = engine_of(model).network.routed.cache.matrices(1)[0].base
             pull = next(
                 i for i, op in enumerate(submitted) if type(op) is ops.Pull and op.misses.parts[0].slab == second_layer
             )
@@ -181,7 +182,7 @@ def test_the_streamed_walk_copies_a_layer_before_its_router_has_run(backend_name
 def test_a_staged_walk_brings_what_the_last_prompt_missed_before_the_router_and_only_once(
     backend_name, model_path, settings, submitted, monkeypatch
 ):
-    brought, bring = [], MappingSource.bring
+    brought, bring = [], RamSource.bring
 
     def watched(source, queue, pool, layer, experts, slots):
         is_early = sum(type(op) is ops.Route for op in submitted) <= layer
@@ -196,7 +197,7 @@ def test_a_staged_walk_brings_what_the_last_prompt_missed_before_the_router_and_
                 logits = model.logits(IDS)
             return logits.tobytes(), model.stats, sorted(each[:2] for each in brought)
 
-    monkeypatch.setattr(MappingSource, "bring", watched)
+    monkeypatch.setattr(RamSource, "bring", watched)
     plain = third_prompt(0)
     assert brought and not any(is_early for *_, is_early in brought)
     assert third_prompt(1, registered=0) == plain and not any(is_early for *_, is_early in brought)

@@ -32,15 +32,16 @@ def test_a_replayed_product_follows_its_input_and_close_returns_everything(hip, 
 
 
 @pytest.mark.parametrize("may_register", [True, False])
-def test_misses_come_from_the_mapping_or_else_the_ring(hip, tmp_path, monkeypatch, caplog, may_register):
+def test_misses_come_from_the_mapping_or_else_a_pinned_copy(hip, tmp_path, monkeypatch, caplog, may_register):
     monkeypatch.setattr(hip, "may_register", may_register)
+    caplog.set_level("INFO")
     path, rng = write_experts(tmp_path / "m.gguf", layers=1), np.random.default_rng(0)
     with strata.open_experts(path, "rocm", 4) as experts:
         for ids in ([[3, 9]], [[9, 1]]):
             call = rng.standard_normal((1, 256), np.float32), np.array(ids), rng.random((1, 2), np.float32)
             assert relative_error(experts(0, *call), expert_sum(path, 0, *call)) < 0.03
         assert (experts.stats.hits, experts.stats.misses) == (1, 3)
-        assert bool(hip.registered) == may_register != ("pinned ring" in caplog.text)
+        assert bool(hip.registered) == may_register != ("copied to pinned memory" in caplog.text)
     assert not (hip.registered or hip.pinned or hip.last_error)
 
 

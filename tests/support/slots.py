@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from strata_core.models.model import engine_of
+
 
 def routed_experts(opened):
-    return opened._session.network.routed if hasattr(opened, "_session") else opened._routed
+    return engine_of(opened).network.routed if hasattr(opened, "_session") else opened._routed
 
 
 def slot_table(opened):
