@@ -11,9 +11,9 @@ from llama_cpu import VARIANTS, LlamaCpu
 from numpy.typing import NDArray
 
 import strata_core as strata
-from strata_core.cache.request import KV_TYPES
-from strata_core.models.model import engine_of
-from strata_core.writing import published
+from strata_core.api.model import engine_of
+from strata_core.engine.request import KV_TYPES
+from strata_core.util.writing import published
 from strata_cpu.probe import usable_cores
 
 REFERENCE_MODEL = Path(__file__).parents[1] / "tests" / "support" / "reference_model.py"

@@ -13,14 +13,14 @@ from llama_build import LlamaBuild, add_llama_arguments
 from llama_cpu import VARIANTS, LlamaCpu
 
 import strata_core as strata
-from strata_core.models.model import engine_of
-from strata_core.models.session import Session
+from strata_core.api.model import engine_of
+from strata_core.engine.engine import Engine
 from strata_cpu.probe import usable_cores
 
 OURS = "Strata Core"
 
 
-def seconds(model: Session, ids: list[int], prompt: int) -> tuple[float, float]:
+def seconds(model: Engine, ids: list[int], prompt: int) -> tuple[float, float]:
     context = model.emptied()
     context.prompt(ids[:prompt])  # to warm up, as llama_cpu.cpp does
     context.window(ids[prompt : prompt + 1])

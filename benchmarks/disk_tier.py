@@ -22,14 +22,14 @@ from llama_build import LlamaBuild, add_llama_arguments
 from llama_workloads import llama_server
 
 import strata_core as strata
-from strata_core.backend.memory import available_host_bytes
-from strata_core.cache.budget import parse_budget
-from strata_core.cache.host_cache import HostCache
+from strata_core.api.model import engine_of
 from strata_core.convert import default_model
-from strata_core.models.model import engine_of
-from strata_core.sizes import MIB, format_size
+from strata_core.engine.sampler import Sampling
+from strata_core.experts.budget import parse_budget
+from strata_core.experts.host_cache import HostCache
+from strata_core.runtime.memory import available_host_bytes
 from strata_core.text.chat import chat_ids
-from strata_core.text.sampling import Sampling
+from strata_core.util.sizes import MIB, format_size
 from strata_core.weights.disk import Disk
 from strata_core.weights.gguf_file import ModelFile, Shard
 

@@ -7,11 +7,11 @@ import textwrap
 import time
 
 import strata_core as strata
+from strata_core.api.model import engine_of
 from strata_core.convert import default_model
-from strata_core.models.model import engine_of
-from strata_core.models.session import DRAFTS
+from strata_core.engine.engine import DRAFTS
+from strata_core.engine.sampler import Sampling
 from strata_core.text.chat import chat_ids
-from strata_core.text.sampling import Sampling
 
 TASK = "Rename the variable `margin` to `indentation` in this code. Reply with the whole code.\n\n```python\n{}```"
 

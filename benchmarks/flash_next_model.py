@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from trace_model import EMBEDDING_RMS, NAMING, POOL, STEPS, RandomBlocks, Type, half_bytes, unit_rows
 
-from strata_core.writing import published
+from strata_core.util.writing import published
 
 LAYERS, HIDDEN, VOCABULARY, STREAMS, RANK = 48, 2560, 248320, 4, 320
 EXPERTS, TOP_K, WIDTH = 512, 10, 640

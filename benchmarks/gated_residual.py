@@ -7,12 +7,12 @@ from itertools import product
 import numpy as np
 from products import ROTATED_BYTES, median_seconds
 
-from strata_core.backend import operations as ops
-from strata_core.backend.backend import Backend
-from strata_core.backend.registry import open_backend
-from strata_core.backend.steps import Step
-from strata_core.layers.dense import Weight
-from strata_core.layers.gated_residual import GatedWeights, gated_products
+from strata_core import ops
+from strata_core.api.gated_residual import GatedWeights, gated_products
+from strata_core.nn.weights import Weight
+from strata_core.runtime.backend import Backend
+from strata_core.runtime.command_list import Step
+from strata_core.runtime.registry import open_backend
 from strata_core.weights.reference import random_blocks
 from strata_core.weights.types import TYPES
 
@@ -37,10 +37,10 @@ def record_reads(backend: Backend, name: str) -> list[Step]:
     normalised, partials, out, injection = (memory.allocate(4 * 8 * WIDTH, "work space") for _ in range(4))
     split, steps = backend.settings.text("GR_PATH") != "plain", []
     for tokens in WINDOWS:
-        streams = ops.Streams(tokens, STREAMS, HIDDEN, RANK, normalised, partials)
+        streams = ops.HyperState(tokens, STREAMS, HIDDEN, RANK, normalised, partials)
         operations: list[ops.Operation] = []
         for weights in copies:
-            operations.append(ops.GatedNorm(streams, state, 0, 0, weights.gain.address, 1e-6, split))
+            operations.append(ops.HyperNorm(streams, state, 0, 0, weights.gain.address, 1e-6, split))
             operations += gated_products(backend, weights, streams, out, injection)
         steps.append(backend.record(operations))
     return steps

@@ -15,7 +15,7 @@ import torch
 from figures import print_heading, print_row
 
 import strata_core as strata
-from strata_core.sizes import GIB
+from strata_core.util.sizes import GIB
 from strata_core.weights.reference import random_blocks
 from strata_core.weights.types import TYPES
 

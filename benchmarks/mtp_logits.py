@@ -9,7 +9,7 @@ import numpy as np
 from llama_build import LlamaBuild, add_llama_arguments
 
 import strata_core as strata
-from strata_core.models.model import engine_of
+from strata_core.api.model import engine_of
 
 CHAINED = 4
 

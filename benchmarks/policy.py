@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from strata_core.profiles.policy_replay import policy_misses
-from strata_core.profiles.ranking import saved_profile
+from strata_core.experts.profiles.policy_replay import policy_misses
+from strata_core.experts.profiles.ranking import saved_profile
 
 SHARES = (8, 4, 2)
 

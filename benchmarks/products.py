@@ -17,10 +17,10 @@ import numpy as np
 from ggml_products import Ggml
 from numpy.typing import NDArray
 
-from strata_core.backend import operations as ops
-from strata_core.backend.backend import Backend
-from strata_core.backend.products import allocate_activations, products
-from strata_core.backend.registry import open_backend
+from strata_core import ops
+from strata_core.runtime.backend import Backend
+from strata_core.runtime.matmul import allocate_activations, products
+from strata_core.runtime.registry import open_backend
 from strata_core.weights.reference import random_blocks
 from strata_core.weights.types import TYPES, QuantType
 from strata_cpu.probe import usable_cores

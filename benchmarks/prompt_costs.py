@@ -10,21 +10,21 @@ from time import perf_counter
 from figures import print_heading, print_row, resident_bytes
 
 import strata_core as strata
-from strata_core.layers.attention_shape import AttentionShape
-from strata_core.models.model import engine_of
-from strata_core.models.session import Session
-from strata_core.sizes import MIB
+from strata_core.api.model import engine_of
+from strata_core.engine.engine import Engine
+from strata_core.nn.rope import AttentionShape
+from strata_core.util.sizes import MIB
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 
 SHORT = 158
 
 
-def read(model: Session, tokens: int) -> None:
+def read(model: Engine, tokens: int) -> None:
     model.emptied().prompt([token % model.network.vocabulary for token in range(tokens)])
 
 
-def refill_milliseconds(model: Session, tokens: int) -> float:
+def refill_milliseconds(model: Engine, tokens: int) -> float:
     times = []
     for _ in range(3):
         context = model.emptied()

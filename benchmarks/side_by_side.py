@@ -20,8 +20,8 @@ from llama_workloads import Figures, llama_server
 from trace_model import write_trace_model
 
 from strata_core.cli.workloads import SETS, SUMMARIES, chosen_workloads
-from strata_core.errors import InputError
-from strata_core.sizes import MIB
+from strata_core.util.errors import InputError
+from strata_core.util.sizes import MIB
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 

@@ -8,17 +8,17 @@ import numpy as np
 from figures import print_heading, print_row, resident_bytes
 
 import strata_core as strata
-from strata_core.backend.registry import open_backend
-from strata_core.models.model import engine_of
-from strata_core.models.session import Session
-from strata_core.sizes import MIB
-from strata_core.text.sampling import Sampling
+from strata_core.api.model import engine_of
+from strata_core.engine.engine import Engine
+from strata_core.engine.sampler import Sampling
+from strata_core.runtime.registry import open_backend
+from strata_core.util.sizes import MIB
 
 LONGEST_PROMPT, ANSWER = 1500, 250
 LOOKS = 4
 
 
-def answer(model: Session, rng: np.random.Generator, tokens: int, longest_prompt: int) -> None:
+def answer(model: Engine, rng: np.random.Generator, tokens: int, longest_prompt: int) -> None:
     """To a prompt of a new length, since steps are recorded by their shape."""
     first, length = rng.integers(1, longest_prompt, 2)
     prompt = np.arange(first, first + length) % model.network.vocabulary
@@ -39,7 +39,7 @@ def main() -> None:
     rng, longest = np.random.default_rng(0), arguments.longest_prompt
     gc.disable()  # closing must not need a collection
 
-    def load() -> Session:
+    def load() -> Engine:
         given = arguments.model, arguments.backend, arguments.expert_cache, longest + ANSWER
         return engine_of(strata.load(*given, draft=arguments.draft))
 

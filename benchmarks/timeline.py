@@ -15,9 +15,9 @@ import numpy as np
 from torch.profiler import ProfilerActivity, profile
 
 import strata_core as strata
-from strata_core.cache.offload.policy import OffloadPolicy
+from strata_core.api.model import engine_of
 from strata_core.cli.workloads import OPENING
-from strata_core.models.model import engine_of
+from strata_core.experts.offload.policy import OffloadPolicy
 
 SETTLING, TOKENS = 200, 32
 

@@ -15,7 +15,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core.writing import published
+from strata_core.util.writing import published
 
 Type = gguf.GGMLQuantizationType
 HIDDEN, WIDTH, HEADS, KV_HEADS, HEAD_SIZE, VOCABULARY = 2048, 768, 32, 4, 128, 151936

@@ -16,9 +16,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from strata_core.convert import DEFAULT_MODEL, default_model
-from strata_core.sizes import format_size
 from strata_core.torch import from_pretrained
 from strata_core.torch.belonging import layer_of
+from strata_core.util.sizes import format_size
 
 QUESTIONS = ["Why is the sky blue?", "Write a Python function that reverses a list.", "What is 17 times 23? Explain."]
 

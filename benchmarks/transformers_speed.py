@@ -17,8 +17,8 @@ import torch
 import transformers
 from trace_model import HEAD_SIZE, HEADS, KV_HEADS, STEPS
 
-from strata_core.sizes import format_size
 from strata_core.torch import from_pretrained
+from strata_core.util.sizes import format_size
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.reference import dequantise

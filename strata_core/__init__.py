@@ -3,21 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from strata_core.errors import StrataError
+from strata_core.util.errors import StrataError
 
 __all__ = ["GatedResidual", "Linear", "StrataError", "load", "open_experts"]
 
 if TYPE_CHECKING:
-    from strata_core.layers.cached_experts import open_experts
-    from strata_core.layers.gated_residual import GatedResidual
-    from strata_core.layers.linear import Linear
-    from strata_core.models.model import load
+    from strata_core.api.experts import open_experts
+    from strata_core.api.gated_residual import GatedResidual
+    from strata_core.api.linear import Linear
+    from strata_core.api.model import load
 else:  # each is imported at its first use, so that a program that may not need us pays nothing
     _MODULES = {
-        "GatedResidual": "layers.gated_residual",
-        "Linear": "layers.linear",
-        "load": "models.model",
-        "open_experts": "layers.cached_experts",
+        "GatedResidual": "api.gated_residual",
+        "Linear": "api.linear",
+        "load": "api.model",
+        "open_experts": "api.experts",
     }
 
     def __getattr__(name: str) -> object:

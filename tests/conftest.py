@@ -9,9 +9,9 @@ from functools import cache
 
 import pytest
 
-from strata_core.backend.operations import TileProduct
-from strata_core.backend.registry import choose_device, load_plugin, open_backend, plugin_names
-from strata_core.errors import BackendError
+from strata_core.ops import Gemm
+from strata_core.runtime.registry import choose_device, load_plugin, open_backend, plugin_names
+from strata_core.util.errors import BackendError
 from strata_core.weights.types import TYPES
 from support.arena import Arena
 
@@ -87,7 +87,7 @@ def backend(backend_name):
 @pytest.fixture
 def tiles(backend_name, monkeypatch):
     """Turns the tiles on, portable if need be. It comes before `backend` or `arena` in a test's arguments."""
-    if not any(found.operation is TileProduct for found in load_plugin(backend_name).implementations):
+    if not any(found.operation is Gemm for found in load_plugin(backend_name).implementations):
         pytest.skip("tiles are for GPUs")
     monkeypatch.setenv("STRATA_MATRIX_TILES", "1")
 

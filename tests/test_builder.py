@@ -14,12 +14,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from strata_core.backend import builder as builder_module
-from strata_core.backend import layout, self_check
-from strata_core.backend.builder import BINDING, COMMON, UNTYPED, Builder, Toolchain, find_compiler
-from strata_core.backend.registry import open_backend
-from strata_core.backend.tunables import DECLARED, Choice, Flag, Integer
-from strata_core.errors import BackendError
+from strata_core.ops import layout
+from strata_core.runtime import builder as builder_module
+from strata_core.runtime import self_check
+from strata_core.runtime.builder import BINDING, COMMON, UNTYPED, Builder, Toolchain, find_compiler
+from strata_core.runtime.registry import open_backend
+from strata_core.settings.tunables import DECLARED, Choice, Flag, Integer
+from strata_core.util.errors import BackendError
 from strata_core.weights.types import TYPES
 
 COMPILER = """
@@ -44,7 +45,7 @@ output.write_text("whole")
 """
 RIVAL = """
 import pickle, sys
-from strata_core.backend.builder import Builder
+from strata_core.runtime.builder import Builder
 print("ready", flush=True)
 builder = Builder(pickle.load(sys.stdin.buffer))
 builder.build(sys.argv[1:])

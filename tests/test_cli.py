@@ -16,9 +16,9 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend.backend import Backend
-from strata_core.backend.settings import resolve
 from strata_core.cli.main import main
+from strata_core.runtime.backend import Backend
+from strata_core.settings.resolve import resolve
 from support.gguf_files import Blocks
 from support.reference_model import reference_logits, softmax
 from support.tiny_models import write_experts, write_model

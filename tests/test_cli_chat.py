@@ -14,10 +14,10 @@ from types import SimpleNamespace
 import pytest
 
 import strata_core as strata
-from strata_core.backend.backend import Backend
+from strata_core.api.model import engine_of
 from strata_core.cli.main import main
-from strata_core.models.context import Context
-from strata_core.models.model import engine_of
+from strata_core.engine.sequence import Context
+from strata_core.runtime.backend import Backend
 from strata_core.text.terminal import printable
 from support.tiny_models import write_model
 

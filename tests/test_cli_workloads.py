@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from strata_core.cache.stats import CacheStats
 from strata_core.cli import stopwatch, workloads
 from strata_core.cli.loading import PendingModel
 from strata_core.cli.main import main
 from strata_core.cli.real_use import REAL_USE
-from strata_core.errors import InputError
+from strata_core.experts.stats import CacheStats
+from strata_core.util.errors import InputError
 from support.tiny_models import write_model
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from strata_core.convert import OUTPUT_TYPES, convert, default_model
-from strata_core.errors import StrataError
+from strata_core.util.errors import StrataError
 from strata_core.weights.gguf_file import ModelFile
 from support.oracles import import_oracle
 from support.reference_model import reference_logits

@@ -11,10 +11,10 @@ from conformance import test_attention, test_products, test_rows
 from conformance.test_products import EXACT, multiply, oracle
 
 import strata_core as strata
-from strata_core.backend import operations as ops
-from strata_core.backend.backend import Backend
-from strata_core.backend.settings import resolve
-from strata_core.models.model import engine_of
+from strata_core import ops
+from strata_core.api.model import engine_of
+from strata_core.runtime.backend import Backend
+from strata_core.settings.resolve import resolve
 from strata_core.weights.reference import random_blocks
 from strata_core.weights.types import TYPES
 from strata_cpu import CpuPlugin, plugin, probe
@@ -77,7 +77,7 @@ def test_a_matrix_may_end_where_readable_memory_does(arena, rng, name):
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + end), mmap.PAGESIZE, 0) == 0
     matrices = ops.Matrix(pages.ctypes.data + end - blocks.nbytes, rows=16), ops.Matrix(), ops.Matrix()
     rows, out = arena.activations(*x.shape), arena.empty(2, 16)
-    arena.run(ops.Activate(arena.put(x), rows, 2), ops.Product(kind, matrices, rows, out, 16, tokens=2))
+    arena.run(ops.Activate(arena.put(x), rows, 2), ops.Gemv(kind, matrices, rows, out, 16, tokens=2))
     assert relative_error(arena.get(out), oracle(x, blocks, kind)) < EXACT
 
 
@@ -135,9 +135,9 @@ def test_values_are_stored_as_the_nearest_float16(arena):
     beyond = np.resize(np.float32([1e9, -np.inf, np.nan, 1e-30]), 256)
     values = np.hstack([exact, -ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), beyond]).reshape(-1, 256)
     tokens, qkv = len(values), np.stack([np.zeros_like(values)] * 2 + [values], axis=1)
-    memory = ops.KeyValues(*(ops.Stored(arena.empty(tokens, 256, dtype=np.float16)) for _ in range(2)), 1, 256, tokens)
+    memory = ops.KvCache(*(ops.KvTensor(arena.empty(tokens, 256, dtype=np.float16)) for _ in range(2)), 1, 256, tokens)
     position, turns = arena.put([0], np.int32), arena.put(np.zeros_like(values))
-    arena.run(ops.Rotate(arena.put(qkv, np.float32), memory, position, turns, 0, 0, 0.0, False, tokens, 1))
+    arena.run(ops.Rope(arena.put(qkv, np.float32), memory, position, turns, 0, 0, 0.0, False, tokens, 1))
     with np.errstate(over="ignore"):
         assert np.array_equal(arena.get(memory.values.elements), values.astype(np.float16), equal_nan=True)
 

@@ -5,8 +5,8 @@ import platform
 
 import pytest
 
-from strata_core.backend.builder import Builder
-from strata_core.errors import BackendError
+from strata_core.runtime.builder import Builder
+from strata_core.util.errors import BackendError
 from strata_cpu import plugin, probe
 
 V1, V2 = "sys/fs/cgroup/cpu,cpuacct/", "sys/fs/cgroup/"

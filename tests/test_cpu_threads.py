@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend import operations as ops
-from strata_core.backend.registry import open_backend, open_host
-from strata_core.cache.offload.worker import CpuWorker
-from strata_core.cache.sources import RamSource
+from strata_core import ops
+from strata_core.experts.offload.worker import CpuWorker
+from strata_core.experts.sources import RamSource
+from strata_core.runtime.registry import open_backend, open_host
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 from support import sanitizers
@@ -74,7 +74,7 @@ class Device:
         return self.host.job(layer, TOKENS, TOP_K)
 
     def ring(self, errand):
-        self._bell[ops.Bell.ERRAND] = errand
+        self._bell[ops.Bell.JOB] = errand
         sanitizers.release(self.host.bell[ops.Bell.RUNG :].ctypes.data)
         self._bell[ops.Bell.RUNG] += 1
 

@@ -10,7 +10,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from strata_core.errors import ModelFileError
+from strata_core.util.errors import ModelFileError
 from strata_core.weights import disk
 from strata_core.weights.gguf_file import Tensor
 from strata_core.weights.shards import Shard, map_file

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 
-from strata_core.errors import ModelFileError
+from strata_core.util.errors import ModelFileError
 from strata_core.weights.gguf_file import ModelFile
 from support.gguf_files import Blocks, raw_file, raw_key, raw_string, raw_tensor, write_gguf
 from support.tiny_models import reference_logits, write_experts, write_model

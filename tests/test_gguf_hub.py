@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, file_download
 
-from strata_core.convert.gguf_hub import resolve_model
-from strata_core.errors import StrataError
+from strata_core.util.errors import StrataError
 from strata_core.weights.gguf_file import ModelFile
+from strata_core.weights.hub import resolve_model
 from support.tiny_models import write_experts
 
 NAMES = ["m-BF16", "m-F16", "m-IQ4_K_M", "m-UD-Q4_K_M", "m-q4_k_m", "m-UD-Q2_K_XL", "m.Q8_0", "mmproj-Q5_0"]

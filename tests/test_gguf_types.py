@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from strata_core.errors import InputError
+from strata_core.util.errors import InputError
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import KNOWN_BY_ID, TYPES, quant_type
 from support.blocks import ggml_blocks, source_weights, stored

@@ -4,7 +4,7 @@ import pytest
 
 import strata_core as strata
 from strata_core.cli.main import main
-from strata_core.models.lookup import Lookup
+from strata_core.engine.lookup import Lookup
 from support.tiny_models import write_model
 
 

@@ -9,9 +9,9 @@ import pytest
 
 import strata_core as strata
 import strata_cpu
-from strata_core.backend import memory
-from strata_core.cache import placement
-from strata_core.sizes import MIB
+from strata_core.engine import placement
+from strata_core.runtime import memory
+from strata_core.util.sizes import MIB
 from support.slots import routed_experts
 from support.tiny_models import write_model
 

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend import memory as module
-from strata_core.backend.interface import Device
-from strata_core.backend.memory import Memory
+from strata_core.runtime import memory as module
+from strata_core.runtime.interface import Device
+from strata_core.runtime.memory import Memory
 from strata_core.weights.gguf_file import ModelFile, Shard, Tensor
 from support.tiny_models import write_experts, write_model
 
@@ -103,7 +103,7 @@ def test_a_forked_child_can_use_and_close_what_it_inherited(monkeypatch):
 RETURNED = """
 import re
 import numpy as np
-from strata_core.backend.registry import open_backend
+from strata_core.runtime.registry import open_backend
 
 def resident():
     return int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.errors import InputError, quoted
+from strata_core.util.errors import InputError, quoted
 from support.tiny_models import write_model
 
 AWKWARD = -(10**5000), [10**5000], Fraction(-(10**5000), 3), np.eye(30), b"\x1b\n" * 5000

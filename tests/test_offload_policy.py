@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from strata_core.cache.offload import policy as module
-from strata_core.cache.offload.policy import OffloadPolicy
+from strata_core.experts.offload import policy as module
+from strata_core.experts.offload.policy import OffloadPolicy
 
 PCIE, LAYERS = 60e-6, 48  # seconds for an expert of Qwen3-30B-A3B
 

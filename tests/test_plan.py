@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from strata_core.cache.budget import Budget, parse_budget
-from strata_core.cache.plan import plan_cache
-from strata_core.errors import InputError
+from strata_core.experts.budget import Budget, parse_budget
+from strata_core.experts.plan import plan_cache
+from strata_core.util.errors import InputError
 from strata_core.weights.experts import ExpertSet, find_experts
 from strata_core.weights.gguf_file import ModelFile
 from support.tiny_models import write_experts

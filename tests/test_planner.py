@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend import memory
-from strata_core.cache.request import parse_request
+from strata_core.api.model import engine_of
 from strata_core.cli.main import main
-from strata_core.errors import InputError
-from strata_core.models.model import engine_of
-from strata_core.sizes import MIB
+from strata_core.engine.request import parse_request
+from strata_core.runtime import memory
+from strata_core.util.errors import InputError
+from strata_core.util.sizes import MIB
 from support.slots import routed_experts
 from support.tiny_models import write_experts, write_model
 

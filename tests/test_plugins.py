@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend.backend import Backend
-from strata_core.backend.interface import Implementation, operations
-from strata_core.backend.registry import choose_device, open_backend, plugin_names
-from strata_core.backend.self_check import TOLERANCE, product_error
 from strata_core.cli.main import main
+from strata_core.runtime.backend import Backend
+from strata_core.runtime.interface import Implementation, operations
+from strata_core.runtime.registry import choose_device, open_backend, plugin_names
+from strata_core.runtime.self_check import TOLERANCE, product_error
 from strata_core.weights.types import TYPES
 
 WEIGHTS, X = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((7, 45), (3, 45)))
@@ -115,9 +115,9 @@ def test_a_verdict_is_remembered_for_the_build_and_the_device(tmp_path, monkeypa
 
     faulty = copy.copy(real.plugin)
     faulty.implementations = (
-        Implementation(operations.Product, "idle", python=calls.append),
-        Implementation(operations.Product, "portable", python=lambda call: sound.record([call]).run()),
-        *(found for found in real.plugin.implementations if found.operation is not operations.Product),
+        Implementation(operations.Gemv, "idle", python=calls.append),
+        Implementation(operations.Gemv, "portable", python=lambda call: sound.record([call]).run()),
+        *(found for found in real.plugin.implementations if found.operation is not operations.Gemv),
     )
 
     def checks_on(device_name):

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.layers.experts import RoutedExperts
-from strata_core.models.context import Context
-from strata_core.models.model import engine_of
-from strata_core.text.sampling import Sampler, Sampling
+from strata_core.api.model import engine_of
+from strata_core.engine.sampler import Sampler, Sampling
+from strata_core.engine.sequence import Context
+from strata_core.experts.runner import RoutedExperts
 from support.tiny_models import write_model
 
 PROMPT, OTHER = list(range(40, 70)), list(range(100, 130))
@@ -27,12 +27,12 @@ def model(path, backend_name, monkeypatch):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """(position, tokens, is_prompt) of each step."""
+    """(position, tokens, is_prefill) of each step."""
     steps, run = [], Context._run
 
-    def recorded(self, ids, is_prompt, predicted):
-        steps.append((self.length, len(ids), is_prompt))
-        return run(self, ids, is_prompt, predicted)
+    def recorded(self, ids, is_prefill, predicted):
+        steps.append((self.length, len(ids), is_prefill))
+        return run(self, ids, is_prefill, predicted)
 
     monkeypatch.setattr(Context, "_run", recorded)
     return steps
@@ -61,7 +61,7 @@ def test_only_the_unshared_part_is_read_and_the_bits_are_the_same(model, reads, 
     del reads[:], logits[:]
     assert "".join(model.generate(second, 6)) == fresh
     assert np.array_equal(logits, expected)
-    assert reads[0][0] == reused and sum(count for _, count, is_prompt in reads if is_prompt) == len(second) - reused
+    assert reads[0][0] == reused and sum(count for _, count, is_prefill in reads if is_prefill) == len(second) - reused
 
 
 def test_generated_tokens_are_read_again_as_a_prompt(model, reads):

@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 import pytest
 
 import strata_core as strata
+from strata_core.api.model import engine_of
 from strata_core.cli.main import main
-from strata_core.models.model import engine_of
-from strata_core.profiles.ranking import saved_profile
+from strata_core.experts.profiles.ranking import saved_profile
 from support.tiny_models import write_model
 
 CPU = ("--backend", "cpu")

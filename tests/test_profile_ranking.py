@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from strata_core.errors import InputError
-from strata_core.profiles.profile import MAGIC, decode_profile, encode_profile
-from strata_core.profiles.ranking import read_ranking
+from strata_core.experts.profiles.profile import MAGIC, decode_profile, encode_profile
+from strata_core.experts.profiles.ranking import read_ranking
+from strata_core.util.errors import InputError
 from strata_core.weights.experts import ExpertSet
 
 EXPERTS = ExpertSet({1: None, 2: None}, count=4, hidden=32, width=32, top_k=2, tensor_names=frozenset())

@@ -12,10 +12,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from strata_core.errors import InputError
-from strata_core.profiles import recording as recording_module
-from strata_core.profiles.ranking import saved_profile
-from strata_core.profiles.recording import HOTLIST_VARIABLES, KEPT_TOKENS, Recording, requested_recording
+from strata_core.experts.profiles import recording as recording_module
+from strata_core.experts.profiles.ranking import saved_profile
+from strata_core.experts.profiles.recording import HOTLIST_VARIABLES, KEPT_TOKENS, Recording, requested_recording
+from strata_core.util.errors import InputError
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 from support.tiny_models import write_experts
@@ -41,9 +41,9 @@ def experts(model):
     return replace(found, layers={number: found.layers[number] for number in (1, 2)})
 
 
-def add(recording, layer, ids, weights=0.5, is_prompt=False):
+def add(recording, layer, ids, weights=0.5, is_prefill=False):
     ids = np.array(ids, np.int32)
-    recording.add(layer, ids, np.broadcast_to(np.float32(weights), ids.shape), is_prompt)
+    recording.add(layer, ids, np.broadcast_to(np.float32(weights), ids.shape), is_prefill)
     return recording
 
 
@@ -54,7 +54,7 @@ def test_a_saved_profile_has_every_token_however_they_were_grouped(experts, tmp_
     for first, last in [(0, 300), (300, 300), (300, 304), *((token, token + 1) for token in range(304, 700))]:
         for row, layer in enumerate(experts.layers):
             lent = ids[row, first:last].copy(), weights[row, first:last].copy()
-            recording.add(layer, *lent, is_prompt=first == 0)
+            recording.add(layer, *lent, is_prefill=first == 0)
             lent[0][:] = lent[1][:] = 3  # the engine reuses its buffers
     recording.close()
 
@@ -187,7 +187,7 @@ def test_a_recording_lets_go_of_the_model_and_writes_when_dropped(model, tmp_pat
 def test_the_files_are_written_at_exit_and_a_failure_there_is_one_line(model, tmp_path):
     script = """
 import os, sys, numpy as np
-from strata_core.profiles.recording import Recording
+from strata_core.experts.profiles.recording import Recording
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 model, profile, folder = sys.argv[1:]

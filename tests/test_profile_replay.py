@@ -8,13 +8,13 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from strata_core.cache.policy import PolicyModel
-from strata_core.errors import InputError
-from strata_core.profiles.charts import svg_chart, text_chart
-from strata_core.profiles.curve import Curve, Point, suggested
-from strata_core.profiles.policy_replay import policy_misses
-from strata_core.profiles.profile import Profile
-from strata_core.profiles.replay import Replay
+from strata_core.experts.policy import PolicyModel
+from strata_core.experts.profiles.charts import svg_chart, text_chart
+from strata_core.experts.profiles.curve import Curve, Point, suggested
+from strata_core.experts.profiles.policy_replay import policy_misses
+from strata_core.experts.profiles.profile import Profile
+from strata_core.experts.profiles.replay import Replay
+from strata_core.util.errors import InputError
 
 
 def visits(ids):

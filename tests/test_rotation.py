@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from strata_core.errors import StrataError
-from strata_core.layers.attention_shape import AttentionShape
 from strata_core.models.architectures import read_network
+from strata_core.nn.rope import AttentionShape
+from strata_core.util.errors import StrataError
 from strata_core.weights.gguf_file import ModelFile
 from support.oracles import import_oracle
 from support.tiny_models import write_model

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend.backend import Backend
 from strata_core.cli.main import main
-from strata_core.models.scores import Score, read_scores
+from strata_core.engine.scores import Score, read_scores
+from strata_core.runtime.backend import Backend
 from support.reference_model import reference_logits, softmax
 from support.tiny_models import write_model
 

@@ -14,13 +14,13 @@ import openai
 import pytest
 
 import strata_core as strata
-from strata_core.errors import BackendError
-from strata_core.models.context import Context
-from strata_core.models.model import engine_of
+from strata_core.api.model import engine_of
+from strata_core.engine.sequence import Context
 from strata_core.serve.access import Access, base_url, listen
-from strata_core.serve.engine import Engine
 from strata_core.serve.server import Server
 from strata_core.serve.stops import StopFilter
+from strata_core.serve.worker import Worker
+from strata_core.util.errors import BackendError
 from support.tiny_models import write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, on plain completions
@@ -37,7 +37,7 @@ class Served:
         model = stack.enter_context(strata.load(path, "cpu", "25%", CONTEXT))
         listener = stack.enter_context(listen("127.0.0.1", 0))
         server = Server(
-            Engine(engine_of(model), engine_of(model).tokenizer, max_queue),
+            Worker(engine_of(model), engine_of(model).tokenizer, max_queue),
             "tiny",
             Access(key, "127.0.0.1", True),
             lambda: None,
@@ -196,7 +196,7 @@ def test_the_stop_filter_does_not_depend_on_how_a_text_is_cut():
 
 def test_an_end_token_or_a_control_token_named_as_a_stop_ends_the_answer(serve, monkeypatch):
     served, script = serve({"tokenizer.chat_template": None}), []
-    monkeypatch.setattr("strata_core.text.sampling.Sampler.pick", lambda *_: script.pop(0))
+    monkeypatch.setattr("strata_core.engine.sampler.Sampler.pick", lambda *_: script.pop(0))
     for stop, expected in ((None, "ab"), ("<|im_start|>", "a")):
         script[:] = [ord("a"), 318, ord("b"), 319]
         choice = served.complete(stop=stop).choices[0]
@@ -261,7 +261,7 @@ def test_a_stream_arrives_as_it_is_made_and_closing_it_stops_the_model(served, m
         assert left.wait(60)
         return window(context, ids)
 
-    monkeypatch.setattr("strata_core.text.sampling.Sampler.pick", lambda *_: ord("a"))
+    monkeypatch.setattr("strata_core.engine.sampler.Sampler.pick", lambda *_: ord("a"))
     monkeypatch.setattr(Context, "window", held)
     with served.complete(max_tokens=200, stream=True) as stream:
         assert next(stream).choices[0].text == "a"

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from strata_core.backend.backend import Backend
 from strata_core.cli import main as cli
+from strata_core.runtime.backend import Backend
 from support.tiny_models import write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, on plain completions
@@ -21,9 +21,9 @@ ENDLESS = {"tokenizer.ggml.eos_token_id": None, "tokenizer.ggml.token_type": [1]
 WATCHED = """
 import sys
 from strata_core.cli import main
-from strata_core.models.session import Session
-close = Session.close
-Session.close = lambda model: (close(model), print("closed"))
+from strata_core.engine.engine import Engine
+close = Engine.close
+Engine.close = lambda model: (close(model), print("closed"))
 sys.exit(main.main())
 """
 

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from strata_core.backend import tables
-from strata_core.backend.settings import Setting, resolve
-from strata_core.backend.tunables import DECLARED, reference
-from strata_core.errors import InputError
+from strata_core.settings import tables
+from strata_core.settings.resolve import Setting, resolve
+from strata_core.settings.tunables import DECLARED, reference
+from strata_core.util.errors import InputError
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
 TUNED = 'version = 1\n[RING_MIB]\nvalue = 4\nevidence = "measured"\nnote = "café"\n'
@@ -170,6 +170,6 @@ def test_shipped_tables_are_whole(settings, caplog):
 
 def test_page_is_current_and_the_example_loads(settings):
     page = PAGE.read_text()
-    assert page.endswith(reference() + "\n"), "paste in the output of strata_core.backend.tunables.reference()"
+    assert page.endswith(reference() + "\n"), "paste in the output of strata_core.settings.tunables.reference()"
     formats = PAGE.with_name("formats.md").read_text()
     assert origin(settings(tuned=re.search("```toml\n(.*?)```", formats, re.S)[1]), "PULL_BLOCKS") == (16, "tuned file")

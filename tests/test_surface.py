@@ -5,8 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
-PARTS = """errors sizes progress files writing text weights backend cache profiles layers models
-    convert tuning serve torch cli"""
+PARTS = "util settings weights text ops runtime experts kv nn models engine api convert tuning serve torch cli"
 
 
 def imported(file):
@@ -26,4 +25,4 @@ def test_imports_run_one_way():
 
 
 def test_plugins_import_only_the_interface():
-    assert set().union(*map(imported, (ROOT / "backends").rglob("*.py"))) == {"backend.interface"}
+    assert set().union(*map(imported, (ROOT / "backends").rglob("*.py"))) == {"runtime.interface"}

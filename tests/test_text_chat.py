@@ -2,8 +2,8 @@ from datetime import date
 
 import pytest
 
-from strata_core.errors import InputError, ModelFileError
 from strata_core.text.chat import has_chat_template, render_chat
+from strata_core.util.errors import InputError, ModelFileError
 from support.oracles import import_oracle
 
 HELLO = [{"role": "user", "content": "héllo <b> {{ 1 }}"}]

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from strata_core.errors import InputError, StrataError
-from strata_core.text.sampling import Sampler, Sampling
+from strata_core.engine.sampler import Sampler, Sampling
+from strata_core.util.errors import InputError, StrataError
 
 DRAWS = 4000
 

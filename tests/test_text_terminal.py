@@ -3,9 +3,9 @@ import unicodedata
 
 import pytest
 
-from strata_core.errors import InputError
-from strata_core.files import read_text
 from strata_core.text.terminal import printable
+from strata_core.util.errors import InputError
+from strata_core.util.files import read_text
 
 
 def test_no_control_but_tab_and_newline_survives():

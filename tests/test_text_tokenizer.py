@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
 
-from strata_core.errors import InputError, ModelFileError
 from strata_core.text.tokenizer import Tokenizer
+from strata_core.util.errors import InputError, ModelFileError
 
 TEXTS = [
     "",

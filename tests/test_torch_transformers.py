@@ -199,7 +199,7 @@ def test_a_model_on_the_gpu_shares_its_tensors_with_the_cache(backend_name, pair
     pair = pairs("granitemoe")
     options = {"device_map": "cuda", "dtype": dtype, "use_kernels": False}  # Transformers would download its kernels
     model = from_pretrained(pair.checkpoint, pair.path, backend_name, "50%", **options)
-    monkeypatch.setattr("strata_core.layers.array_layer.ArrayLayer._call_on_host", None)
+    monkeypatch.setattr("strata_core.engine.array_layer.ArrayLayer._call_on_host", None)
     with model.strata_experts, torch.no_grad():
         for ids in (IDS[:1, :4], IDS):
             check_in_low_precision(model, pair.model, ids)

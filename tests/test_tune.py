@@ -7,13 +7,13 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from strata_core.backend.registry import open_backend
-from strata_core.backend.tables import Row, Table, format_table, read_table
-from strata_core.backend.tunables import TUNABLES
 from strata_core.cli.main import main
-from strata_core.errors import BackendError
+from strata_core.runtime.registry import open_backend
+from strata_core.settings.tables import Row, Table, format_table, read_table
+from strata_core.settings.tunables import TUNABLES
 from strata_core.tuning import probes, search
 from strata_core.tuning.stand_in import Widths, write_stand_in
+from strata_core.util.errors import BackendError
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 from support.tiny_models import write_experts

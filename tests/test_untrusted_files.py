@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend.tables import format_table, read_table
-from strata_core.cache.request import parse_request
 from strata_core.cli.main import main
-from strata_core.errors import InputError, ModelFileError
+from strata_core.engine.request import parse_request
 from strata_core.models.architectures import read_network
+from strata_core.settings.tables import format_table, read_table
 from strata_core.text.tokenizer import Tokenizer
+from strata_core.util.errors import InputError, ModelFileError
 from strata_core.weights.gguf_file import ModelFile
 from support.oracles import converted_models
 from support.tiny_models import vocabulary, write_model

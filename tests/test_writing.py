@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from strata_core.errors import InputError, StrataError
-from strata_core.files import cache_directory, read_text
-from strata_core.writing import Target, naming_failures
+from strata_core.util.errors import InputError, StrataError
+from strata_core.util.files import cache_directory, read_text
+from strata_core.util.writing import Target, naming_failures
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """The GPU kernels, written once for every vendor, and the names under which a plugin registers them."""
 
-from strata_core.backend.interface import Implementation, operations
+from strata_core.runtime.interface import Implementation, ops
 
-_DEFAULT_NAMES = {operations.Product: "subgroup", operations.PullThroughRing: "host"}
+_DEFAULT_NAMES = {ops.Gemv: "subgroup", ops.FetchThroughRing: "host"}
 
-_OPERATIONS = [operation for operation in operations.OPERATIONS if operation is not operations.StageMisses]
+_OPERATIONS = [operation for operation in ops.OPERATIONS if operation is not ops.StageMisses]
 
 GPU_IMPLEMENTATIONS = (
     *(Implementation(operation, _DEFAULT_NAMES.get(operation, "shared")) for operation in _OPERATIONS),
-    Implementation(operations.Product, "portable"),
+    Implementation(ops.Gemv, "portable"),
 )

@@ -1,4 +1,4 @@
-// The Python face of every plugin. `Queue` is the Runtime of strata_core/backend/interface.py.
+// The Python face of every plugin. `Queue` is the Runtime of strata_core/runtime/interface.py.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/filesystem.h>

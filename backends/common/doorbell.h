@@ -11,7 +11,7 @@ namespace strata {
 
 class Doorbell {
  public:
-  // `bell` holds the words of ops::Bell, and `summary` those of the posted ops::Handover.
+  // `bell` holds the words of ops::Bell, and `summary` those of the posted ops::OffloadJob.
   Doorbell(uint32_t* bell, const int32_t* summary) : bell_(bell), summary_(summary) {}
   ~Doorbell() { stop(); }
 
@@ -88,7 +88,7 @@ class Doorbell {
         own_errand_ = kNone;
       } else if (const uint32_t rung = __atomic_load_n(bell_ + ops::kRung, __ATOMIC_ACQUIRE);
                  rung != bell_[ops::kAnswered]) {
-        run(bell_[ops::kErrand], looked);
+        run(bell_[ops::kJob], looked);
         __atomic_store_n(bell_ + ops::kAnswered, rung, __ATOMIC_RELEASE);
       }
     }

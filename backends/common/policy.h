@@ -1,4 +1,4 @@
-// The cache's arithmetic. It is all in integers, so every device decides exactly as strata_core/cache/policy.py does.
+// The cache's arithmetic. It is all in integers, so every device decides exactly as strata_core/experts/policy.py does.
 #pragma once
 
 #include "arithmetic.h"
@@ -21,7 +21,7 @@ STRATA_DEVICE uint32_t likeness(uint32_t match, uint32_t greatest) {
 }
 
 // The votes that a token casts for its experts, given the likeness of the kAhead tokens that came before it.
-STRATA_DEVICE uint32_t votes_after(const ops::Resolve& op, const uint32_t* likenesses) {
+STRATA_DEVICE uint32_t votes_after(const ops::CacheLookup& op, const uint32_t* likenesses) {
   uint32_t votes = 0;
 #pragma unroll
   for (int i = 0; i < ops::kAhead; ++i) votes += op.votes_ahead[i] * likenesses[i];
@@ -34,35 +34,35 @@ STRATA_DEVICE uint32_t forecast(uint32_t votes, uint32_t cast) {
 }
 
 // Entry `column` of the row of history that the window's token `back` from its last becomes.
-STRATA_DEVICE uint16_t remembered(const ops::Resolve& op, int back, int column) {
-  const int choices = op.pairs / op.ageing.tokens;
+STRATA_DEVICE uint16_t remembered(const ops::CacheLookup& op, int back, int column) {
+  const int choices = op.pairs / op.decay.tokens;
   return column < choices ? op.ids[op.pairs - (back + 1) * choices + column] : -1;
 }
 
-// Ages an expert's rates, adds this visit's uses, and returns what a slot that holds it is worth but for the forecast.
-STRATA_DEVICE uint32_t learn(const ops::Resolve& op, int expert, int uses) {
+// Ages an expert's rates, adds this visit's uses, and returns what a slot that holds it is score but for the forecast.
+STRATA_DEVICE uint32_t learn(const ops::CacheLookup& op, int expert, int uses) {
   uint32_t* const rates = op.pool.rates + size_t(op.layer) * ops::kRates * op.experts + expert;
-  uint32_t old[ops::kRates], worth = ops::kWorthLeast;
+  uint32_t old[ops::kRates], score = ops::kScoreLeast;
 #pragma unroll
   for (int i = 0; i < ops::kRates; ++i) old[i] = rates[i * op.experts];
 #pragma unroll
   for (int i = 0; i < ops::kRates; ++i) {
-    const uint32_t gained = uint32_t(uses < op.ageing.tokens ? uses : op.ageing.tokens) * op.ageing.gain[i];
-    worth += rates[i * op.experts] = uint32_t(uint64_t(old[i]) * op.ageing.keep[i] >> 16) + gained;
+    const uint32_t gained = uint32_t(uses < op.decay.tokens ? uses : op.decay.tokens) * op.decay.increment[i];
+    score += rates[i * op.experts] = uint32_t(uint64_t(old[i]) * op.decay.keep[i] >> 16) + gained;
   }
-  return worth;
+  return score;
 }
 
 // The slot with the least key is evicted first, and the lower slot on a tie. The clock may wrap round.
-STRATA_DEVICE uint32_t eviction_key(const ops::Resolve& op, int slot, uint32_t now) {
-  const uint32_t worth = op.pool.worth[slot], age = now - op.pool.last_used[slot], owner = op.pool.owner[slot];
+STRATA_DEVICE uint32_t eviction_key(const ops::CacheLookup& op, int slot, uint32_t now) {
+  const uint32_t score = op.pool.score[slot], age = now - op.pool.last_used[slot], owner = op.pool.owner[slot];
   if (age == 0) return kNeverEvict;
-  if (worth < ops::kWorthLeast) return worth;
+  if (score < ops::kScoreLeast) return score;
   if (op.lru) return kNeverEvict - (age < 1u << 31 ? age : 1u << 31);
   const uint32_t halvings = age / op.pool.stale_after;
   const int later = int(owner / op.experts) - op.layer - 1, wait = later < 0 ? later + op.pool.layers : later;
-  const uint64_t fresh = worth >> (halvings < 31 ? halvings : 31);
-  return ops::kWorthLeast + uint32_t(fresh * (65536 - wait * (32768 / op.pool.layers)) >> 16);
+  const uint64_t fresh = score >> (halvings < 31 ? halvings : 31);
+  return ops::kScoreLeast + uint32_t(fresh * (65536 - wait * (32768 / op.pool.layers)) >> 16);
 }
 
 // What the host takes of a layer's misses: some whole experts, and perhaps the last rows of one's gate and up.
@@ -70,7 +70,7 @@ struct Division {
   int whole, cut_off, amount;  // as in ops::Summary
 };
 
-STRATA_DEVICE Division divide_misses(const ops::Share& share, uint32_t fraction, int misses) {
+STRATA_DEVICE Division divide_misses(const ops::OffloadSplit& share, uint32_t fraction, int misses) {
   if (share.most_admitted && misses) {
     const int nearest = (fraction * misses + ops::kShareOne / 2) / ops::kShareOne;
     const int whole = greater(lesser(nearest, misses - 1), misses - share.most_admitted);
@@ -88,12 +88,12 @@ STRATA_DEVICE Division divide_misses(const ops::Share& share, uint32_t fraction,
 }
 
 // Gives a slot to an expert, and tells whether another lost it.
-STRATA_DEVICE bool admit(const ops::Resolve& op, int expert, int slot, uint32_t worth, uint32_t now) {
+STRATA_DEVICE bool admit(const ops::CacheLookup& op, int expert, int slot, uint32_t score, uint32_t now) {
   const int evicted = op.pool.owner[slot], admitted = op.layer * op.experts + expert;
   if (evicted >= 0) op.pool.slot_of[evicted] = -1;
   op.pool.slot_of[admitted] = slot;
   op.pool.owner[slot] = admitted;
-  op.pool.worth[slot] = worth;
+  op.pool.score[slot] = score;
   op.pool.last_used[slot] = now;
   return evicted >= 0;
 }

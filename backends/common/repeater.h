@@ -8,7 +8,7 @@
 
 namespace strata {
 
-// A step with the Receive that leads it, whose first words are offsets into a call's arrays and results.
+// A step with the CopyIn that leads it, whose first words are offsets into a call's arrays and results.
 class Launcher {
  public:
   Launcher(Step& step, const Call& receive) : step_(step), receive_(receive), addressed_(receive) {}

@@ -27,7 +27,7 @@ struct Visible {
   const int32_t* groups = nullptr;  // null where the positions are consecutive
 
   // `token` counts from the operation's first. The groups are not read yet.
-  STRATA_DEVICE Visible(const ops::Attend& op, int token) : group_size(op.selection.group_size) {
+  STRATA_DEVICE Visible(const ops::DecodeAttention& op, int token) : group_size(op.selection.group_size) {
     const int own = *op.position + op.first_token + token;
     if (op.window && own >= op.window) first = own + 1 - op.window;
     length = own + 1 - first;
@@ -42,7 +42,7 @@ struct Visible {
 };
 
 // A softmax's total with its head's sink, given the greatest score.
-STRATA_DEVICE float with_sink(const ops::Attend& op, int head, float greatest, float total) {
+STRATA_DEVICE float with_sink(const ops::DecodeAttention& op, int head, float greatest, float total) {
   return op.sinks ? total + exponential(op.sinks[head] - greatest) : total;
 }
 

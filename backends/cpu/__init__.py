@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from strata_core.backend.interface import (
+from strata_core.runtime.interface import (
     BackendError,
     Device,
     Implementation,
@@ -15,22 +15,23 @@ from strata_core.backend.interface import (
     Settings,
     Toolchain,
     find_compiler,
-    operations,
+    ops,
     run_tool,
 )
 from strata_cpu import probe
 
 _NATIVE = {"x86_64": ["-march=native"], "aarch64": ["-march=native"], "ppc64le": ["-mcpu=native"]}
-_FOR_GPUS = "Tile", "Delegate", "FetchStaged", "Collect"
-_OPERATIONS = [op for op in operations.OPERATIONS if not op.__name__.startswith(_FOR_GPUS)]
-_DEFAULT_NAMES: dict[type, str] = {operations.Product: "simd"}
+_MATRIX_CORES = ops.Gemm, ops.FlashAttention, ops.ChunkedDeltaRule, ops.HyperDownGemm, ops.HyperUpGemm
+_OFFLOAD = ops.OffloadSubmit, ops.FetchStaged, ops.OffloadWait  # a GPU's side of it
+_OPERATIONS = [operation for operation in ops.OPERATIONS if operation not in (*_MATRIX_CORES, *_OFFLOAD)]
+_DEFAULT_NAMES: dict[type, str] = {ops.Gemv: "simd"}
 
 
 class CpuPlugin(Plugin):
     name = "cpu"
     implementations = (
         *(Implementation(operation, _DEFAULT_NAMES.get(operation, "host")) for operation in _OPERATIONS),
-        Implementation(operations.Product, "portable"),
+        Implementation(ops.Gemv, "portable"),
     )
 
     def __init__(self, instruction_flags: Sequence[str]) -> None:

@@ -10,7 +10,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from strata_core.backend.interface import BackendError, Toolchain, cache_directory, find_compiler, published, run_tool
+from strata_core.runtime.interface import BackendError, Toolchain, cache_directory, find_compiler, published, run_tool
 
 _OLDEST_CUDA = 12
 _MEND = "install strata-core with its [cuda] extra"

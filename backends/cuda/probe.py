@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from strata_core.backend.interface import BackendError, Device
+from strata_core.runtime.interface import BackendError, Device
 
 
 def _driver() -> Any:

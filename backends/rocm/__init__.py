@@ -1,7 +1,7 @@
 """The plugin for AMD GPUs."""
 
 from strata_common import GPU_IMPLEMENTATIONS
-from strata_core.backend.interface import Device, Place, Plugin, Toolchain
+from strata_core.runtime.interface import Device, Place, Plugin, Toolchain
 from strata_rocm import compiler, probe
 
 

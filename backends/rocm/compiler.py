@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from strata_core.backend.interface import BackendError, Toolchain, find_compiler, run_tool
+from strata_core.runtime.interface import BackendError, Toolchain, find_compiler, run_tool
 from strata_rocm.targets import build_target, wave_widths
 
 _USUAL_ROOT = "/opt/rocm"

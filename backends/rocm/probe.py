@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from strata_core.backend.interface import BackendError, Device
+from strata_core.runtime.interface import BackendError, Device
 from strata_rocm.targets import build_target, wave_widths
 
 # These are made only as parts of processors, so they have unified memory whether or not a runtime says so.

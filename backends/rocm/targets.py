@@ -2,7 +2,7 @@
 
 import re
 
-from strata_core.backend.interface import BackendError
+from strata_core.runtime.interface import BackendError
 
 _FIRST_RDNA = 10
 

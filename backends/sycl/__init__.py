@@ -3,7 +3,7 @@
 from typing import Any
 
 from strata_common import GPU_IMPLEMENTATIONS
-from strata_core.backend.interface import Device, Place, Plugin, Runtime, Settings, Toolchain
+from strata_core.runtime.interface import Device, Place, Plugin, Runtime, Settings, Toolchain
 from strata_sycl import compiler, probe
 
 

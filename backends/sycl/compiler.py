@@ -6,7 +6,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from strata_core.backend.interface import BackendError, Toolchain, find_compiler, run_tool
+from strata_core.runtime.interface import BackendError, Toolchain, find_compiler, run_tool
 
 
 def _icpx() -> tuple[str, str]:

@@ -6,7 +6,7 @@ The two instantiations are exported, and so are part of libsycl's ABI. Each take
 import ctypes
 from typing import Any
 
-from strata_core.backend.interface import BackendError
+from strata_core.runtime.interface import BackendError
 
 _GET_INFO = (
     "_ZNK4sycl3_V16device13get_info_implINS0_{descriptor}EEENS0_6detail11ABINeutralTINS{detail}_"

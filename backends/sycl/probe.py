@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from strata_core.backend.interface import BackendError, Device
+from strata_core.runtime.interface import BackendError, Device
 from strata_sycl import descriptors
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from time import perf_counter
 
 from strata_core.cli.output import note, show
-from strata_core.models.session import Session
-from strata_core.text.sampling import Sampling
+from strata_core.engine.engine import Engine
+from strata_core.engine.sampler import Sampling
 from strata_core.text.tokenizer import Tokenizer
 
 
@@ -13,7 +13,7 @@ class Answer:
     """Counts only the time spent in the model, so a slow reader of the output changes no speed."""
 
     def __init__(
-        self, model: Session, tokenizer: Tokenizer | None, prompt: list[int], limit: int | None, sampling: Sampling
+        self, model: Engine, tokenizer: Tokenizer | None, prompt: list[int], limit: int | None, sampling: Sampling
     ) -> None:
         self._model, self._tokenizer, self._limit, self._stats_before = model, tokenizer, limit, model.stats
         self._tokens = model.continuation(prompt, limit, sampling, tokenizer.stop_ids if tokenizer else frozenset())

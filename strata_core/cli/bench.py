@@ -8,7 +8,7 @@ from strata_core.cli.loading import PendingModel, require_context
 from strata_core.cli.output import show, show_json, show_table
 from strata_core.cli.real_use import TRACE_STEPS, real_use_context
 from strata_core.cli.workloads import DECODE_STEPS, SETS, SUMMARIES, chosen_workloads, context_needed, run_workloads
-from strata_core.errors import InputError
+from strata_core.util.errors import InputError
 
 _CONTEXT = 4096
 

@@ -4,17 +4,17 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from time import perf_counter
 
-from strata_core.backend import tables
-from strata_core.backend.builder import BINDING, UNTYPED, Builder
-from strata_core.backend.registry import load_plugin, open_backend
-from strata_core.backend.settings import resolve
 from strata_core.cli import options
 from strata_core.cli.output import show_json, show_table
-from strata_core.convert.gguf_hub import resolve_model
-from strata_core.errors import InputError
 from strata_core.models.architectures import ARCHITECTURES, read_network
+from strata_core.runtime.builder import BINDING, UNTYPED, Builder
+from strata_core.runtime.registry import load_plugin, open_backend
+from strata_core.settings import tables
+from strata_core.settings.resolve import resolve
+from strata_core.util.errors import InputError
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
+from strata_core.weights.hub import resolve_model
 from strata_core.weights.types import QuantType
 
 _USUAL_TYPES = ["F32", "Q8_0", "Q4_K", "Q6_K"]  # all that Q8_0 and Q4_K_M files need

@@ -10,11 +10,11 @@ from threading import Event
 from strata_core.cli.answer import Answer
 from strata_core.cli.loading import PendingModel, require_answer_room
 from strata_core.cli.output import note, prompt
-from strata_core.errors import InputError, ModelFileError
-from strata_core.files import decode_text
-from strata_core.models.session import Session
+from strata_core.engine.engine import Engine
+from strata_core.engine.sampler import Sampling
 from strata_core.text.chat import conversation_ids, has_chat_template
-from strata_core.text.sampling import Sampling
+from strata_core.util.errors import InputError, ModelFileError
+from strata_core.util.files import decode_text
 
 _TERMINAL_LINE_BYTES = 4096  # Linux drops the rest of a longer line without a word
 
@@ -84,7 +84,7 @@ class Chat:
                 except KeyboardInterrupt:
                     note("")
 
-    def _turn(self, model: Session, question: dict[str, str]) -> None:
+    def _turn(self, model: Engine, question: dict[str, str]) -> None:
         ids = self._prompt_ids(question)
         room = self._capacity - len(ids) + 1  # the last token generated is never read
         answer = Answer(model, self._tokenizer, ids, self._limit or room, self._sampling)

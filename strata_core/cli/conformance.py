@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core.backend.backend import Backend
-from strata_core.backend.self_check import TOLERANCE, attention_error, product_error
-from strata_core.cache.request import parse_request
-from strata_core.errors import BackendError
-from strata_core.layers.cached_experts import Experts
+from strata_core.api.experts import Experts
+from strata_core.engine.request import parse_request
+from strata_core.runtime.backend import Backend
+from strata_core.runtime.self_check import TOLERANCE, attention_error, product_error
+from strata_core.util.errors import BackendError
+from strata_core.util.writing import naming_failures
 from strata_core.weights.experts import ExpertLayer, ExpertMatrices, ExpertSet
 from strata_core.weights.gguf_file import Tensor
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.shards import Shard, map_file
 from strata_core.weights.types import TYPES, QuantType
-from strata_core.writing import naming_failures
 
 _EXPERTS, _TOP_K, _SLOTS, _WIDTH = 16, 4, 6, 256
 _CALLS = (1, 1, 3, 8, 20, 1)  # tokens: single ones, windows that outnumber the slots, a prompt, and one after it

@@ -2,11 +2,11 @@
 
 from argparse import ArgumentParser, Namespace
 
-from strata_core.backend.backend import candidates
-from strata_core.backend.registry import choose_device, load_plugin
-from strata_core.backend.settings import resolve
 from strata_core.cli import options
 from strata_core.cli.output import note, show_json, show_table
+from strata_core.runtime.backend import candidates
+from strata_core.runtime.registry import choose_device, load_plugin
+from strata_core.settings.resolve import resolve
 
 
 def add_arguments(parser: ArgumentParser) -> None:

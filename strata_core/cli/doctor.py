@@ -10,15 +10,15 @@ from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from typing import Any
 
-from strata_core.backend.backend import Backend
-from strata_core.backend.interface import Device, Plugin
-from strata_core.backend.registry import load_plugin, open_backend, plugin_names
-from strata_core.backend.settings import resolve
-from strata_core.backend.tunables import PREFIX
 from strata_core.cli import conformance, options
 from strata_core.cli.output import show, show_json, show_table
-from strata_core.errors import BackendError, InputError, StrataError
-from strata_core.files import cache_directory
+from strata_core.runtime.backend import Backend
+from strata_core.runtime.interface import Device, Plugin
+from strata_core.runtime.registry import load_plugin, open_backend, plugin_names
+from strata_core.settings.resolve import resolve
+from strata_core.settings.tunables import PREFIX
+from strata_core.util.errors import BackendError, InputError, StrataError
+from strata_core.util.files import cache_directory
 
 _PACKAGES = ("strata-core", "numpy", "gguf", "nanobind", "tokenizers", "cuda-python", "hip-python", "dpctl")
 

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from strata_core.backend.imagined import imagine_backend
-from strata_core.backend.memory import available_host_bytes
-from strata_core.backend.tables import vendor_of
-from strata_core.cache.budget import parse_budget
-from strata_core.cache.request import parse_request
+from strata_core.api.experts import Experts
 from strata_core.cli import options
-from strata_core.errors import InputError
-from strata_core.layers.cached_experts import Experts
+from strata_core.engine.engine import DEFAULT_CONTEXT
+from strata_core.engine.request import parse_request
+from strata_core.engine.sequence import Context
+from strata_core.experts.budget import parse_budget
 from strata_core.models.architectures import read_network
-from strata_core.models.context import Context
-from strata_core.models.session import DEFAULT_CONTEXT
-from strata_core.sizes import format_size
+from strata_core.runtime.dry_run import dry_run_backend
+from strata_core.runtime.memory import available_host_bytes
+from strata_core.settings.tables import vendor_of
+from strata_core.util.errors import InputError
+from strata_core.util.sizes import format_size
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 
@@ -53,7 +53,7 @@ def forecast(file: ModelFile, arguments: Namespace, whole_model: bool) -> dict[s
     if arguments.arch and vendor_of(architecture) is None:
         raise InputError(f"no table knows the architecture {architecture!r:.60}")
     ram, request = available_host_bytes() if arguments.ram is None else arguments.ram, options.memory_request(arguments)
-    with imagine_backend(architecture, arguments.vram, ram) as backend:
+    with dry_run_backend(architecture, arguments.vram, ram) as backend:
         if whole_model:
             Context(backend, network := read_network(file), request, arguments.max_context)
             plan = network.routed.plan

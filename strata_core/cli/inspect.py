@@ -8,12 +8,12 @@ from typing import Any
 
 from strata_core.cli import forecast, options
 from strata_core.cli.output import show, show_json, show_table
-from strata_core.convert.gguf_hub import resolve_model
-from strata_core.errors import StrataError
 from strata_core.models.architectures import read_network
-from strata_core.sizes import format_size
+from strata_core.util.errors import StrataError
+from strata_core.util.sizes import format_size
 from strata_core.weights.experts import ExpertSet, find_experts
 from strata_core.weights.gguf_file import ModelFile
+from strata_core.weights.hub import resolve_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -4,18 +4,18 @@ from argparse import Namespace
 from dataclasses import replace
 from functools import cached_property
 
-from strata_core.backend.registry import open_backend
-from strata_core.cache.plan import plan_cache
 from strata_core.cli.options import memory_request
 from strata_core.convert import default_model
-from strata_core.convert.gguf_hub import resolve_model
-from strata_core.errors import InputError
-from strata_core.layers.history import open_history
+from strata_core.engine.engine import Engine
+from strata_core.experts.history import open_history
+from strata_core.experts.plan import plan_cache
+from strata_core.experts.profiles.recording import Recording
 from strata_core.models.architectures import read_network
-from strata_core.models.session import Session
-from strata_core.profiles.recording import Recording
+from strata_core.runtime.registry import open_backend
 from strata_core.text.tokenizer import Tokenizer
+from strata_core.util.errors import InputError
 from strata_core.weights.gguf_file import ModelFile
+from strata_core.weights.hub import resolve_model
 
 
 class PendingModel:
@@ -40,12 +40,12 @@ class PendingModel:
         self._history = replace(self._history, recording=recording)
         return recording
 
-    def load(self, max_context: int) -> Session:
+    def load(self, max_context: int) -> Engine:
         with self.file:
             backend, budget = self._backend or open_backend(*self._device), self._request.expert_cache
             if budget.unit != "auto":  # the cache is made last, which is late to hear that it is too small
                 plan_cache(self.network.experts, budget, backend.device.max_allocation)
-            return Session(backend, self.file, self.network, self._request, max_context, self._history, self._draft)
+            return Engine(backend, self.file, self.network, self._request, max_context, self._history, self._draft)
 
 
 def require_context(tokens: int, max_context: int, purpose: str) -> None:

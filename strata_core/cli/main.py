@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from strata_core.cli.output import note, show
-from strata_core.errors import InputError, StrataError
+from strata_core.util.errors import InputError, StrataError
 
 # Each is a module whose docstring is its help, with `add_arguments(parser)` and `execute(arguments)`.
 COMMANDS = (

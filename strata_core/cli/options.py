@@ -3,11 +3,11 @@
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 
-from strata_core.backend.registry import load_plugin
-from strata_core.backend.tables import shipped_tables, vendor_of
-from strata_core.cache.request import KV_TYPES, Request, parse_request
-from strata_core.errors import InputError
-from strata_core.models.session import DRAFTS, MAX_CONTEXT
+from strata_core.engine.engine import DRAFTS, MAX_CONTEXT
+from strata_core.engine.request import KV_TYPES, Request, parse_request
+from strata_core.runtime.registry import load_plugin
+from strata_core.settings.tables import shipped_tables, vendor_of
+from strata_core.util.errors import InputError
 from strata_core.weights.types import TYPES, QuantType, quant_type
 
 MODEL_HELP = "a GGUF file, any of its shards, their folder, or owner/repo:QUANT on Hugging Face"

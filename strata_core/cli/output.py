@@ -4,8 +4,8 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
-from strata_core.errors import StrataError
 from strata_core.text.terminal import printable
+from strata_core.util.errors import StrataError
 
 
 def show(text: str = "", end: str = "\n") -> None:

@@ -12,12 +12,12 @@ from collections.abc import Collection
 from strata_core.cli import options
 from strata_core.cli.loading import PendingModel
 from strata_core.cli.output import show, show_json, show_table
-from strata_core.errors import InputError, StrataError
-from strata_core.files import read_text
-from strata_core.models.context import Context
-from strata_core.models.scores import Score, read_scores, requested_log, scored
-from strata_core.models.session import checked_ids
-from strata_core.progress import progress
+from strata_core.engine.engine import checked_ids
+from strata_core.engine.scores import Score, read_scores, requested_log, scored
+from strata_core.engine.sequence import Context
+from strata_core.util.errors import InputError, StrataError
+from strata_core.util.files import read_text
+from strata_core.util.progress import progress
 
 _LEAST_CHUNK = 3  # the shortest with a token after its middle
 

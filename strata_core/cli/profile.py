@@ -6,22 +6,22 @@ LRU, our policy and the best possible one. --expert-profile saves the routing, f
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
-from strata_core.backend.operations import MAX_WINDOW
-from strata_core.cache.budget import Budget, parse_budget
 from strata_core.cli import options
 from strata_core.cli.loading import PendingModel
 from strata_core.cli.output import note, show, show_json, show_table
 from strata_core.cli.prompt import add_prompt, names_a_prompt, prompt_text, text_ids
-from strata_core.errors import InputError
-from strata_core.models.session import checked_ids
-from strata_core.profiles import charts
-from strata_core.profiles.curve import RULE, Curve, Point, require_slots, suggested
-from strata_core.profiles.profile import Profile
-from strata_core.profiles.ranking import saved_profile
-from strata_core.profiles.recording import KEPT_TOKENS
-from strata_core.progress import progress
-from strata_core.sizes import format_size
-from strata_core.writing import Target
+from strata_core.engine.engine import checked_ids
+from strata_core.experts.budget import Budget, parse_budget
+from strata_core.experts.profiles import charts
+from strata_core.experts.profiles.curve import RULE, Curve, Point, require_slots, suggested
+from strata_core.experts.profiles.profile import Profile
+from strata_core.experts.profiles.ranking import saved_profile
+from strata_core.experts.profiles.recording import KEPT_TOKENS
+from strata_core.ops import MAX_GEMV_TOKENS
+from strata_core.util.errors import InputError
+from strata_core.util.progress import progress
+from strata_core.util.sizes import format_size
+from strata_core.util.writing import Target
 
 _FEW_TOKENS = 256
 
@@ -88,8 +88,8 @@ def _route(arguments: Namespace) -> Profile:
     # A token in a window gets the bits that it gets alone, where a prompt's kernels may round differently.
     with pending.load(len(ids)) as model, progress("routing", len(ids), "token") as bar:
         context = model.emptied()
-        for first in range(0, len(ids), MAX_WINDOW):
-            context.window(window := ids[first : first + MAX_WINDOW], predicted=0)
+        for first in range(0, len(ids), MAX_GEMV_TOKENS):
+            context.window(window := ids[first : first + MAX_GEMV_TOKENS], predicted=0)
             bar.update(len(window))
     return recording.profile()
 

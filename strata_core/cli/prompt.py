@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from strata_core.cli import options
 from strata_core.cli.loading import PendingModel
-from strata_core.errors import InputError
-from strata_core.files import read_stream, read_text
 from strata_core.text.chat import chat_ids
+from strata_core.util.errors import InputError
+from strata_core.util.files import read_stream, read_text
 
 _WAYS = "give one with -p TEXT, -f FILE or --ids LIST, or pipe it in"
 

@@ -9,10 +9,10 @@ from strata_core.cli.chat import Chat
 from strata_core.cli.loading import PendingModel, require_answer_room
 from strata_core.cli.output import note
 from strata_core.cli.prompt import add_prompt, names_a_prompt, prompt_text, text_ids
-from strata_core.errors import ModelFileError
-from strata_core.models.session import DEFAULT_CONTEXT, checked_ids
-from strata_core.text.sampling import Sampling
+from strata_core.engine.engine import DEFAULT_CONTEXT, checked_ids
+from strata_core.engine.sampler import Sampling
 from strata_core.text.tokenizer import Tokenizer
+from strata_core.util.errors import ModelFileError
 
 
 def add_arguments(parser: ArgumentParser) -> None:

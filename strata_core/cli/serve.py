@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from strata_core.cli import options
 from strata_core.cli.loading import PendingModel
 from strata_core.cli.output import note
-from strata_core.errors import InputError, StrataError
-from strata_core.models.session import DEFAULT_CONTEXT
+from strata_core.engine.engine import DEFAULT_CONTEXT
+from strata_core.util.errors import InputError, StrataError
 
 KEY_VARIABLE = "STRATA_API_KEY"
 
@@ -46,8 +46,8 @@ def execute(arguments: Namespace) -> None:
     if missing := [name for name in ("starlette", "uvicorn") if find_spec(name) is None]:
         raise StrataError(f"`strata serve` needs {' and '.join(missing)}: pip install 'strata-core[serve]'")
     from strata_core.serve.access import Access, base_url, is_loopback, listen
-    from strata_core.serve.engine import Engine
     from strata_core.serve.server import Server
+    from strata_core.serve.worker import Worker
 
     key = _key(arguments)
     with listen(arguments.host, arguments.port) as listener:
@@ -58,7 +58,7 @@ def execute(arguments: Namespace) -> None:
         name = re.sub(r"(-[0-9]{5}-of-[0-9]{5})?\.gguf$", "", pending.file.path.name)
         tokenizer = pending.tokenizer
         with pending.load(arguments.max_context) as model:
-            engine = Engine(model, tokenizer, arguments.max_queue)
+            engine = Worker(model, tokenizer, arguments.max_queue)
             server = Server(engine, name, access, lambda: note(f"serving {name} at {base_url(listener)}"))
             server.run([listener])
     if server.was_interrupted:

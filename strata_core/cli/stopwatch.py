@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
-from strata_core.models.session import Session
+from strata_core.engine.engine import Engine
 
 
 class Stopwatch:
     """Every call of the model ends with a greedy choice on the host, and that is timed with it."""
 
-    def __init__(self, model: Session) -> None:
+    def __init__(self, model: Engine) -> None:
         self._model, self._context, self._baseline = model, model.emptied(), model.stats
         self.vocabulary = model.network.vocabulary
         self.results: dict[str, dict[str, Any]] = {}

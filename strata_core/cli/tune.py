@@ -10,20 +10,20 @@ from functools import partial
 from pathlib import Path
 from time import perf_counter
 
-from strata_core.backend import tables
-from strata_core.backend.registry import choose_device, open_backend
-from strata_core.backend.settings import resolve, tuned_path
-from strata_core.backend.tables import Row, Table
-from strata_core.backend.tunables import PREFIX, TUNABLES
 from strata_core.cli import options
 from strata_core.cli.output import note, show, show_json
-from strata_core.convert.gguf_hub import resolve_model
-from strata_core.errors import InputError
-from strata_core.files import expanded
+from strata_core.runtime.registry import choose_device, open_backend
+from strata_core.settings import tables
+from strata_core.settings.resolve import resolve, tuned_path
+from strata_core.settings.tables import Row, Table
+from strata_core.settings.tunables import PREFIX, TUNABLES
 from strata_core.tuning.search import GPU_KNOBS, Knob, OutOfTimeError, Search, Trial, cpu_knobs
 from strata_core.tuning.stand_in import Widths, write_stand_in
+from strata_core.util.errors import InputError
+from strata_core.util.files import expanded
+from strata_core.util.writing import Target, naming_failures
 from strata_core.weights.gguf_file import ModelFile
-from strata_core.writing import Target, naming_failures
+from strata_core.weights.hub import resolve_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from strata_core.cli.real_use import REAL_USE, real_use_context, run_real_use
 from strata_core.cli.stopwatch import Stopwatch
-from strata_core.errors import InputError
-from strata_core.models.session import Session
+from strata_core.engine.engine import Engine
+from strata_core.util.errors import InputError
 
 OPENING = 512  # ids read before decoding, untimed
 DECODE_STEPS = 1024
@@ -98,7 +98,7 @@ def _prompts(watch: Stopwatch, name: str, prompt: _Prompt) -> None:
 
 
 def run_workloads(
-    model: Session, names: Collection[str] = WORKLOADS, decode_steps: int = DECODE_STEPS
+    model: Engine, names: Collection[str] = WORKLOADS, decode_steps: int = DECODE_STEPS
 ) -> dict[str, Any]:
     """Returns {"workloads": {name: {"value", "unit", "hit_rate"}}, "on_trace": a bool, or None without decode}."""
     model.emptied().require_room(context_needed(names, decode_steps))

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from strata_core.convert.config import Config
-from strata_core.errors import file_error
+from strata_core.util.errors import file_error
 
 
 @dataclass(frozen=True)

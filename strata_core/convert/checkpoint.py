@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core.errors import file_error, quoted
+from strata_core.util.errors import file_error, quoted
 from strata_core.weights.shards import map_file
 
 INDEX = "model.safetensors.index.json"

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from strata_core.convert.checkpoint import read_json
-from strata_core.errors import ModelFileError, file_error, quoted
+from strata_core.util.errors import ModelFileError, file_error, quoted
 
 # Keys that would change the mathematics in a way that the GGUF file does not record, and their harmless values.
 _PLAIN_VALUES: dict[str, tuple[Any, ...]] = {

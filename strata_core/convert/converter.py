@@ -14,13 +14,14 @@ from strata_core.convert.architectures import Architecture, OutputTensor, archit
 from strata_core.convert.checkpoint import as_float32, read_tensors
 from strata_core.convert.config import Config
 from strata_core.convert.description import add_description
-from strata_core.convert.hub import MODEL_ID, download
+from strata_core.convert.hub import download
 from strata_core.convert.vocabulary import add_vocabulary
-from strata_core.errors import InputError, StrataError, file_error
-from strata_core.files import cache_directory
-from strata_core.progress import progress
+from strata_core.util.errors import InputError, StrataError, file_error
+from strata_core.util.files import cache_directory
+from strata_core.util.progress import progress
+from strata_core.util.writing import Target, locked, naming_failures
+from strata_core.weights.hub import MODEL_ID
 from strata_core.weights.types import TYPES, QuantType
-from strata_core.writing import Target, locked, naming_failures
 
 if TYPE_CHECKING:
     import gguf

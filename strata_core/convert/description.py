@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from strata_core.errors import file_error
+from strata_core.util.errors import file_error
 
 if TYPE_CHECKING:
     import gguf

@@ -1,15 +1,12 @@
 """Fetches from Hugging Face only what a conversion reads."""
 
 import glob
-import re
 from pathlib import Path
 
 from strata_core.convert.architectures import architecture_of
 from strata_core.convert.checkpoint import INDEX, weight_files
 from strata_core.convert.config import Config
-from strata_core.errors import ModelFileError
-
-MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+from strata_core.util.errors import ModelFileError
 
 _SMALL_FILES = [
     "README.md",  # names the licence

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from strata_core.convert.checkpoint import read_json
-from strata_core.errors import file_error, quoted
 from strata_core.text.splitting import SPLITTINGS
+from strata_core.util.errors import file_error, quoted
 
 if TYPE_CHECKING:
     import gguf

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from strata_core.errors import InputError, file_error
 from strata_core.models import gpt_oss, granitemoe, qwen3moe, qwen4exp, qwen35moe
-from strata_core.models.transformer import Transformer, main_layers
+from strata_core.models.base import Transformer, main_layers
+from strata_core.util.errors import InputError, file_error
 from strata_core.weights.gguf_file import ModelFile
 
 ARCHITECTURES: dict[str, Callable[[ModelFile], Transformer]] = {

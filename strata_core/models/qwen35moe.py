@@ -1,12 +1,12 @@
 """Qwen3.5 and 3.6, such as 35B-A3B: gated DeltaNet in most layers, gated attention in the rest, a shared expert."""
 
-from strata_core.layers.attention import Attention
-from strata_core.layers.attention_shape import AttentionShape
-from strata_core.layers.delta_net import DeltaNet, split_layers
-from strata_core.layers.dense import DenseWeights
-from strata_core.layers.mixture import Mixture
-from strata_core.layers.residual import PlainResidual
-from strata_core.models.transformer import Transformer, main_layers
+from strata_core.models.base import Transformer, main_layers
+from strata_core.nn.attention import Attention
+from strata_core.nn.delta_net import DeltaNet, split_layers
+from strata_core.nn.moe import Mixture
+from strata_core.nn.norm import PlainResidual
+from strata_core.nn.rope import AttentionShape
+from strata_core.nn.weights import DenseWeights
 from strata_core.weights.gguf_file import ModelFile
 
 

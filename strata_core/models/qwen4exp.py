@@ -1,14 +1,14 @@
 """Qwen3.8-Flash-Next: Qwen3.5's block with a gated residual, sparse attention and a table of n-grams."""
 
-from strata_core.layers.attention import Attention
-from strata_core.layers.attention_shape import AttentionShape
-from strata_core.layers.delta_net import DeltaNet, split_layers
-from strata_core.layers.dense import DenseWeights
-from strata_core.layers.draft_input import DraftInput
-from strata_core.layers.mixture import Mixture
-from strata_core.layers.ngrams import NGrams
-from strata_core.layers.streams import StreamsResidual
-from strata_core.models.transformer import Transformer, main_layers
+from strata_core.models.base import Transformer, main_layers
+from strata_core.nn.attention import Attention
+from strata_core.nn.delta_net import DeltaNet, split_layers
+from strata_core.nn.hyper_connections import StreamsResidual
+from strata_core.nn.moe import Mixture
+from strata_core.nn.mtp import DraftInput
+from strata_core.nn.ngrams import NGrams
+from strata_core.nn.rope import AttentionShape
+from strata_core.nn.weights import DenseWeights
 from strata_core.weights.gguf_file import ModelFile
 
 

@@ -13,8 +13,8 @@ import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from strata_core.errors import StrataError
 from strata_core.serve.errors import ApiError
+from strata_core.util.errors import StrataError
 
 _HOST_HEADER = re.compile(r"(?:\[(?P<bracketed>.*)\]|(?P<plain>[^:]*))(?::[0-9]*)?")
 

@@ -16,10 +16,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from strata_core.serve import metrics
 from strata_core.serve.access import Access
-from strata_core.serve.engine import Engine, Job
 from strata_core.serve.errors import ApiError
 from strata_core.serve.queries import read_query
 from strata_core.serve.replies import Reply
+from strata_core.serve.worker import Job, Worker
 
 # A body may hold this much, and more for each token of the context: several times what text takes in escaped JSON.
 _BODY_BYTES, _BODY_BYTES_PER_TOKEN = 1 << 20, 32
@@ -57,7 +57,7 @@ async def _body(request: Request, limit: int) -> bytes:
 class _Completions:
     """A plain ASGI endpoint, so that one watch on the client lasts from the queue to the last byte sent."""
 
-    engine: Engine
+    engine: Worker
     model_name: str
     is_chat: bool
 
@@ -87,7 +87,7 @@ class _Completions:
             self.engine.abandon(job)
 
 
-def build_app(engine: Engine, model_name: str, access: Access) -> ASGIApp:
+def build_app(engine: Worker, model_name: str, access: Access) -> ASGIApp:
     card = {"id": model_name, "object": "model", "created": int(time.time()), "owned_by": "strata"}
 
     async def models(_: Request) -> Response:

@@ -1,6 +1,6 @@
 """A refusal or a failure, in the form that OpenAI's clients read."""
 
-from strata_core.errors import StrataError
+from strata_core.util.errors import StrataError
 
 
 class ApiError(StrataError):

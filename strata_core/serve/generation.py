@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from strata_core.models.session import Session, checked_ids
+from strata_core.engine.engine import Engine, checked_ids
+from strata_core.engine.sampler import Sampling
 from strata_core.serve.errors import ApiError, invalid
 from strata_core.serve.queries import Conversation, Query
 from strata_core.serve.stops import StopFilter
 from strata_core.text.chat import conversation_ids, has_chat_template
-from strata_core.text.sampling import Sampling
 from strata_core.text.tokenizer import Tokenizer
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for a plain prompt. A chat has none.
@@ -24,7 +24,7 @@ class Usage:
 class Generation:
     """Constructing one checks the prompt and touches no device, so it need not wait for the model."""
 
-    def __init__(self, model: Session, tokenizer: Tokenizer, query: Query) -> None:
+    def __init__(self, model: Engine, tokenizer: Tokenizer, query: Query) -> None:
         self._model, self._tokenizer, self._query = model, tokenizer, query
         self._prompt = self._prompt_ids()
         self._limit = self._checked_limit()

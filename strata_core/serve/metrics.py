@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from strata_core.serve.engine import Engine
+from strata_core.serve.worker import Worker
 
 MEDIA_TYPE = "text/plain; version=0.0.4"
 
 
-def metrics_text(engine: Engine) -> str:
+def metrics_text(engine: Worker) -> str:
     stats, usage = engine.stats, engine.usage
     families = (
         _plain("expert_hits_total", "Visits to an expert that was in the cache.", stats.hits),

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from strata_core.errors import InputError
-from strata_core.models.session import MAX_CONTEXT
+from strata_core.engine.engine import MAX_CONTEXT
+from strata_core.engine.sampler import Sampling
 from strata_core.serve.errors import ApiError, invalid
-from strata_core.text.sampling import Sampling
+from strata_core.util.errors import InputError
 
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import AsyncIterator
 from uuid import uuid4
 
-from strata_core.serve.engine import Job
 from strata_core.serve.errors import ApiError
 from strata_core.serve.generation import Generation
+from strata_core.serve.worker import Job
 
 Json = dict[str, object]
 

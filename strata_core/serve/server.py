@@ -10,7 +10,7 @@ import uvicorn
 
 from strata_core.serve.access import Access
 from strata_core.serve.app import build_app
-from strata_core.serve.engine import Engine
+from strata_core.serve.worker import Worker
 
 _FAREWELL_SECONDS = 0.5  # for clients to take their last error, before their connections are cut
 
@@ -18,7 +18,7 @@ _FAREWELL_SECONDS = 0.5  # for clients to take their last error, before their co
 class Server(uvicorn.Server):
     """Uvicorn by itself would wait for every answer to finish, and then let SIGTERM kill the process."""
 
-    def __init__(self, engine: Engine, model_name: str, access: Access, on_ready: Callable[[], None]) -> None:
+    def __init__(self, engine: Worker, model_name: str, access: Access, on_ready: Callable[[], None]) -> None:
         app = build_app(engine, model_name, access)
         super().__init__(
             uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False, proxy_headers=False)

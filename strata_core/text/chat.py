@@ -11,8 +11,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from strata_core.errors import InputError, ModelFileError, StrataError
 from strata_core.text.tokenizer import Tokenizer
+from strata_core.util.errors import InputError, ModelFileError, StrataError
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 PROCESSOR_SECONDS = 4  # The slowest real templates need about a second.

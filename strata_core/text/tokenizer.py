@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from strata_core.errors import InputError, ModelFileError, quoted
 from strata_core.text.splitting import SPLITTINGS, Splitting
+from strata_core.util.errors import InputError, ModelFileError, quoted
 
 # Values of tokenizer.ggml.token_type. Control and user-defined tokens are stored as plain text, the rest as bytes.
 NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from strata_core.errors import StrataError
+from strata_core.util.errors import StrataError
 
 
 class _MissingExtraError(StrataError, ImportError):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from strata_core.errors import ModelFileError, file_error
+from strata_core.util.errors import ModelFileError, file_error
 from strata_core.weights.experts import ExpertLayer, ExpertSet
 from strata_core.weights.gguf_file import ModelFile
 

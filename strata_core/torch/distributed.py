@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from strata_core.errors import InputError, quoted
-from strata_core.layers.cached_experts import Experts, open_experts
+from strata_core.api.experts import Experts, open_experts
 from strata_core.torch.experts import TensorExperts
+from strata_core.util.errors import InputError, quoted
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 

@@ -5,9 +5,9 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
-from strata_core.cache.stats import CacheStats
-from strata_core.errors import InputError
-from strata_core.layers.cached_experts import Experts
+from strata_core.api.experts import Experts
+from strata_core.experts.stats import CacheStats
+from strata_core.util.errors import InputError
 
 
 class _ForwardOnly(torch.autograd.Function):

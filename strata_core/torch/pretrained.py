@@ -6,14 +6,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from strata_core.backend.registry import choose_device
-from strata_core.cache.request import parse_request
-from strata_core.errors import InputError, ModelFileError, StrataError, quoted
-from strata_core.layers.cached_experts import open_experts
-from strata_core.layers.history import PathName
-from strata_core.profiles.ranking import read_ranking
+from strata_core.api.experts import open_experts
+from strata_core.engine.request import parse_request
+from strata_core.experts.history import PathName
+from strata_core.experts.profiles.ranking import read_ranking
+from strata_core.runtime.registry import choose_device
 from strata_core.torch.distributed import checked_group, split_experts
 from strata_core.torch.experts import TensorExperts
+from strata_core.util.errors import InputError, ModelFileError, StrataError, quoted
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 

@@ -12,9 +12,9 @@ from transformers.quantizers.auto import AutoHfQuantizer, register_quantization_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from strata_core.errors import ModelFileError
 from strata_core.torch.belonging import check_routers, check_structure, layer_of
 from strata_core.torch.experts import TensorExperts
+from strata_core.util.errors import ModelFileError
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core.backend import operations as ops
-from strata_core.backend.backend import Backend
-from strata_core.cache.request import parse_request
-from strata_core.layers.cached_experts import Experts
-from strata_core.layers.dense import Weight
-from strata_core.layers.gated_residual import GatedWeights, gated_products
-from strata_core.layers.history import History
+from strata_core import ops
+from strata_core.api.experts import Experts
+from strata_core.api.gated_residual import GatedWeights, gated_products
+from strata_core.engine.engine import Engine
+from strata_core.engine.request import parse_request
+from strata_core.experts.history import History
 from strata_core.models.architectures import read_network
-from strata_core.models.session import Session
+from strata_core.nn.weights import Weight
+from strata_core.runtime.backend import Backend
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.reference import random_blocks
@@ -37,7 +37,7 @@ def resident(backend: Backend, path: Path) -> Iterator[Runs]:
     with ModelFile(path) as file:
         network = read_network(file)
         ids = [token % network.vocabulary for token in range(max(_PROMPTS))]
-        model = Session(backend, file, network, parse_request("100%", "auto", False), len(ids), History(), "off")
+        model = Engine(backend, file, network, parse_request("100%", "auto", False), len(ids), History(), "off")
 
     def decode(size: int) -> NDArray[np.float32]:
         context, starts = model.emptied(), range(0, _STEPS * size, size)
@@ -81,16 +81,16 @@ def gated(backend: Backend, path: Path) -> Iterator[Runs]:
             for _ in range(_GATED_COPIES)
         ]
         state = memory.place(rng.standard_normal((_WINDOW, width), np.float32), "work space")
-        sums = -(-width // ops.GATED_SLICE) * (_GATED_RANK + _GATED_STREAMS)
+        sums = -(-width // ops.HYPER_SLICE) * (_GATED_RANK + _GATED_STREAMS)
         normalised, partials, out, injection = (
             memory.allocate(4 * _WINDOW * size, "work space") for size in (width, sums, _GATED_HIDDEN, _GATED_STREAMS)
         )
 
         def reads(tokens: int) -> Run:
-            streams = ops.Streams(tokens, _GATED_STREAMS, _GATED_HIDDEN, _GATED_RANK, normalised, partials)
+            streams = ops.HyperState(tokens, _GATED_STREAMS, _GATED_HIDDEN, _GATED_RANK, normalised, partials)
             split, operations = backend.settings.text("GR_PATH") != "plain", list[ops.Operation]()
             for weights in copies * 4:
-                operations.append(ops.GatedNorm(streams, state, 0, 0, weights.gain.address, 1e-6, split))
+                operations.append(ops.HyperNorm(streams, state, 0, 0, weights.gain.address, 1e-6, split))
                 operations += gated_products(backend, weights, streams, out, injection)
             step = backend.record(operations)
 

@@ -11,12 +11,12 @@ from time import perf_counter
 
 import numpy as np
 
-from strata_core.backend.backend import Backend
-from strata_core.backend.self_check import TOLERANCE, product_error
-from strata_core.backend.tunables import Value
-from strata_core.errors import BackendError
+from strata_core.runtime.backend import Backend
+from strata_core.runtime.self_check import TOLERANCE, product_error
+from strata_core.settings.tunables import Value
 from strata_core.tuning import probes
 from strata_core.tuning.probes import Probe, Run, Runs
+from strata_core.util.errors import BackendError
 from strata_core.weights.types import QuantType
 
 PAIRS, WINS = 15, 13  # chance alone wins that many once in 270 tries

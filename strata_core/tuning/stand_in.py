@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from strata_core.sizes import MIB
+from strata_core.util.sizes import MIB
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.reference import random_blocks

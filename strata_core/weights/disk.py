@@ -14,8 +14,8 @@ from contextlib import ExitStack, closing, suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core.errors import file_error
-from strata_core.sizes import MIB, round_up
+from strata_core.util.errors import file_error
+from strata_core.util.sizes import MIB, round_up
 from strata_core.weights.shards import Shard
 
 Reads = list[Future[None]]

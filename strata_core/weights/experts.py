@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core.errors import file_error
+from strata_core.util.errors import file_error
 from strata_core.weights.gguf_file import ModelFile, Shard, Tensor
 from strata_core.weights.types import QuantType
 

@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core.errors import InputError, ModelFileError, file_error, quoted
-from strata_core.files import expanded
+from strata_core.util.errors import InputError, ModelFileError, file_error, quoted
+from strata_core.util.files import expanded
 from strata_core.weights.reference import dequantise
 from strata_core.weights.shards import Shard, open_shards
 from strata_core.weights.types import KNOWN_BY_ID, TYPES, QuantType

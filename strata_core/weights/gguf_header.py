@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from strata_core.errors import ModelFileError, file_error
+from strata_core.util.errors import ModelFileError, file_error
 from strata_core.weights.types import KNOWN_BY_ID
 
 # Each is far above any real model's, and low enough that a damaged header costs little time or memory.

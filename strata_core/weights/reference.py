@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core.errors import InputError
+from strata_core.util.errors import InputError
 from strata_core.weights.types import QuantType, quant_type
 
 # Where a block keeps its float16 scale, if not in its first two bytes.

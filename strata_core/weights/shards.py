@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core.errors import file_error
-from strata_core.sizes import round_up
+from strata_core.util.errors import file_error
+from strata_core.util.sizes import round_up
 from strata_core.weights.gguf_header import Header, parse_header
 
 SHARD_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from strata_core.errors import InputError, quoted
+from strata_core.util.errors import InputError, quoted
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.errors import ModelFileError
-from strata_core.layers.experts import LostStepError, RoutedExperts
+from strata_core.api.model import engine_of
+from strata_core.engine.mtp import Mtp
+from strata_core.engine.sampler import Sampling
+from strata_core.experts.runner import LostStepError, RoutedExperts
 from strata_core.models.architectures import read_network
-from strata_core.models.model import engine_of
-from strata_core.models.mtp import Mtp
-from strata_core.text.sampling import Sampling
+from strata_core.util.errors import ModelFileError
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.reference import dequantise
 from support.make_oracles import routed_logits
@@ -147,9 +147,9 @@ def test_a_recurrent_model_resumes_only_from_a_state_that_it_had(folder, name):
 def test_a_generation_outlives_a_step_that_spoilt_its_recurrent_state(folder, monkeypatch, draft):
     prompt, run, windows = oracle(folder, "mtp")[0][:30], RoutedExperts.run, itertools.count()
 
-    def stalling(routed, steps, operations, tokens, is_prompt, *shape):
-        run(routed, steps, operations, tokens, is_prompt, *shape)
-        if not is_prompt and next(windows) in (3, 10):
+    def stalling(routed, steps, operations, tokens, is_prefill, *shape):
+        run(routed, steps, operations, tokens, is_prefill, *shape)
+        if not is_prefill and next(windows) in (3, 10):
             raise LostStepError
 
     with strata.load(folder / "mtp-F32.gguf", "cpu", max_context=64, draft=draft) as model:
@@ -169,7 +169,7 @@ def test_guesses_that_are_partly_wrong_change_no_token(backend_name, folder, mon
         following = text[len(lookup._history) :][: min(most, rng.integers(8))]
         return [token if rng.random() < 0.7 else 0 for token in following]
 
-    monkeypatch.setattr("strata_core.models.lookup.Lookup.guess", guess)
+    monkeypatch.setattr("strata_core.engine.lookup.Lookup.guess", guess)
     with strata.load(path, backend_name, 12, 64, draft="lookup", ssd_streaming=True) as model:
         assert prompt + generated(model, prompt, 35, temperature=1, seed=3) == text
         assert 0 < engine_of(model).accepted < engine_of(model).guessed

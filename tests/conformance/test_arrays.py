@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend.memory import Memory
-from strata_core.layers.arrays import library_of
+from strata_core.runtime.arrays import library_of
+from strata_core.runtime.memory import Memory
 from strata_core.weights.reference import random_blocks
 from strata_core.weights.types import TYPES
 from support.array_libraries import open_library

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from strata_core.backend import operations as ops
+from strata_core import ops
 from support.arena import relative_error
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
@@ -73,10 +73,10 @@ class Case:
 
     def stored(self, arena, past):
         if not self.in_8_bits:
-            return ops.Stored(arena.put(past))
+            return ops.KvTensor(arena.put(past))
         blocks = gguf.quantize(np.nan_to_num(past).astype(np.float32), Q8_0).reshape(*past.shape[:2], -1, 34)
         blocks[:, self.position :] = 0xFF
-        return ops.Stored(arena.put(blocks[..., 2:]), arena.put(blocks[..., :2]))
+        return ops.KvTensor(arena.put(blocks[..., 2:]), arena.put(blocks[..., :2]))
 
     def select(self, arena, position, start, first, count):
         if not self.most_groups:
@@ -89,9 +89,7 @@ class Case:
 
     def run(self, arena, step, at_once=8, wrap=lambda attend: attend):
         """`step` tokens to a Rotate, and up to `at_once` of them to an Attend."""
-        memory = ops.KeyValues(
-            *(self.stored(arena, past) for past in self.past), self.kv_heads, self.size, self.capacity
-        )
+        memory = ops.KvCache(*(self.stored(arena, past) for past in self.past), self.kv_heads, self.size, self.capacity)
         turns = arena.put(np.stack([np.cos(self.angles), np.sin(self.angles)], axis=-1), np.float32)
         gains = [arena.put(gain) if self.gains else 0 for gain in self.gain]
         sinks = arena.put(self.sinks) if self.has_sinks else 0
@@ -100,10 +98,12 @@ class Case:
             count = min(step, self.tokens - start)
             qkv, position = arena.put(self.qkv[start:][:count]), arena.put([self.position + start], np.int32)
             out, scale = arena.activations(count, self.heads * self.size), self.size**-0.5
-            arena.run(ops.Rotate(qkv, memory, position, turns, *gains, 1e-6, self.interleaved, count, self.heads))
+            arena.run(ops.Rope(qkv, memory, position, turns, *gains, 1e-6, self.interleaved, count, self.heads))
             for part in [(first, min(at_once, count - first)) for first in range(0, count, at_once)]:
                 given = qkv, memory, position, scratch, out, scale, *part, self.heads
-                arena.run(wrap(ops.Attend(*given, selection=self.select(arena, position, start, *part), sinks=sinks)))
+                arena.run(
+                    wrap(ops.DecodeAttention(*given, selection=self.select(arena, position, start, *part), sinks=sinks))
+                )
             results.append(arena.values(out))
         return np.vstack(results)
 
@@ -146,6 +146,6 @@ TILED_CASES = {
 @pytest.mark.parametrize("name", TILED_CASES)
 def test_tiled_attention_matches_and_does_not_depend_on_the_chunk(tiles, arena, name):
     case = Case(*TILED_CASES[name])
-    together = case.run(arena, case.tokens, case.tokens, ops.TileAttend)
+    together = case.run(arena, case.tokens, case.tokens, ops.FlashAttention)
     assert relative_error(together, case.expected()) < 2e-3
-    assert np.array_equal(case.run(arena, 19, 11, ops.TileAttend), together)
+    assert np.array_equal(case.run(arena, 19, 11, ops.FlashAttention), together)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend.operations import MAX_WINDOW
-from strata_core.backend.steps import Rejoin
-from strata_core.cache.policy import PolicyModel
+from strata_core.experts.policy import PolicyModel
+from strata_core.ops import MAX_GEMV_TOKENS
+from strata_core.runtime.command_list import Join
 from support.slots import check_slots
 from support.tiny_models import write_experts
 
@@ -25,12 +25,12 @@ def fail_part_way(experts, call, count, monkeypatch):
     """Runs the first `count` of the call's operations, or all if it has fewer, and is then interrupted."""
     operations, cache = experts._operations, experts._routed.cache
 
-    def interrupted(tokens, is_prompt, *rest):
+    def interrupted(tokens, is_prefill, *rest):
         with cache.changing():
-            if not is_prompt:
+            if not is_prefill:
                 cache.end_loans()
             cache.main.run(
-                op for op in islice(operations(tokens, is_prompt, *rest), count) if not isinstance(op, Rejoin)
+                op for op in islice(operations(tokens, is_prefill, *rest), count) if not isinstance(op, Join)
             )
             raise KeyboardInterrupt
 
@@ -50,8 +50,8 @@ def test_no_history_changes_a_result_or_loses_a_slots_bytes(backend_name, tmp_pa
             model = PolicyModel(LAYERS, EXPERTS, slots)
             with strata.open_experts(path, backend_name, slots, ssd_streaming=streams, prefill=16) as experts:
                 while (action := rng.choice(list(ACTIONS), p=list(ACTIONS.values()))) != "close":
-                    is_prompt = action == "prompt" or (action == "failure" and rng.random() < 0.5)
-                    call = random_call(rng, rng.integers(*(9, 30) if is_prompt else (1, MAX_WINDOW + 1)))
+                    is_prefill = action == "prompt" or (action == "failure" and rng.random() < 0.5)
+                    call = random_call(rng, rng.integers(*(9, 30) if is_prefill else (1, MAX_GEMV_TOKENS + 1)))
                     if action == "failure":
                         fail_part_way(experts, call, rng.integers(1, 9), monkeypatch)
                         model = PolicyModel(LAYERS, EXPERTS, slots)  # the next call starts afresh

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend import operations as ops
-from strata_core.backend.memory import Memory, NoRoomError
-from strata_core.backend.registry import load_plugin
-from strata_core.cache.offload import offload
-from strata_core.cache.offload.policy import OffloadPolicy
-from strata_core.cache.policy import PolicyModel
-from strata_core.models.model import engine_of
+from strata_core import ops
+from strata_core.api.model import engine_of
+from strata_core.experts.offload import offload
+from strata_core.experts.offload.policy import OffloadPolicy
+from strata_core.experts.policy import PolicyModel
+from strata_core.runtime.memory import Memory, NoRoomError
+from strata_core.runtime.registry import load_plugin
 from support.arena import relative_error
 from support.expert_oracle import expert_sum
 from support.routing import recorded_routing, reference_oracle
@@ -28,7 +28,7 @@ TOLERANCE = 0.03  # as without a share
 
 @pytest.fixture
 def gpu(backend_name):
-    if not any(found.operation is ops.Delegate for found in load_plugin(backend_name).implementations):
+    if not any(found.operation is ops.OffloadSubmit for found in load_plugin(backend_name).implementations):
         pytest.skip("only a GPU has a share to give")
     return backend_name
 
@@ -210,14 +210,14 @@ def test_a_stalled_host_costs_one_wait_and_the_step_is_run_again_without_it(gpu,
     rng = np.random.default_rng(0)
     with strata.open_experts(path, gpu, SLOTS) as experts:
         share = routed_experts(experts)._share
-        host, patience, share._timeout = share._worker, share._timeout, 1 << 18
+        host, timeout, share._timeout = share._worker, share._timeout, 1 << 18
         doorbell, host.doorbell, call = host.doorbell, Deaf(host.doorbell), routed(rng, 2)
         assert relative_error(experts(0, *call), expert_sum(path, 0, *call)) < TOLERANCE
-        assert host.bell[ops.Bell.GAVE_UP]
+        assert host.bell[ops.Bell.TIMED_OUT]
         routed_experts(experts).steps_can_repeat = False
         with pytest.raises(strata.StrataError, match="stalled"):
             experts(1, *call)
-        host.doorbell, share._timeout, call = doorbell, patience, routed(rng, 3)
+        host.doorbell, share._timeout, call = doorbell, timeout, routed(rng, 3)
         assert relative_error(experts(1, *call), expert_sum(path, 1, *call)) < TOLERANCE
         assert host_share(experts)
         check_slots(experts)
@@ -241,7 +241,7 @@ class Late(Deaf):
 
     def _attend_late(self):
         deadline = time.monotonic() + 10
-        while not self._bell[ops.Bell.WITHDREW] and time.monotonic() < deadline:
+        while not self._bell[ops.Bell.WAS_LATE] and time.monotonic() < deadline:
             time.sleep(0.001)
         self._doorbell.attend()
 
@@ -260,7 +260,7 @@ def test_a_late_answer_ends_the_share_of_its_step_alone(gpu, tmp_path, settings,
             before = int(host.bell[ops.Bell.RUNG])
             context.window([token])
             assert host.bell[ops.Bell.RUNG] == before + 1
-            assert not host.bell[ops.Bell.GAVE_UP]
+            assert not host.bell[ops.Bell.TIMED_OUT]
 
 
 @pytest.mark.parametrize("is_mapped", [1, 0])
@@ -270,7 +270,7 @@ def test_a_late_answer_pauses_offloading(gpu, path, settings, monkeypatch, is_ma
     monkeypatch.setattr(OffloadPolicy, "pays", lambda *_: True)
     monkeypatch.setattr(offload, "_TIMEOUT", {"gpu": 1 << 24, "processor": 1 << 30})
     monkeypatch.setattr(offload, "_LATE", 2**-14)
-    monkeypatch.setattr("strata_core.cache.offload.policy.monotonic", lambda: 1)
+    monkeypatch.setattr("strata_core.experts.offload.policy.monotonic", lambda: 1)
     rng = np.random.default_rng(0)
     with strata.open_experts(path, gpu, SLOTS) as experts:
         worker = routed_experts(experts)._share._worker

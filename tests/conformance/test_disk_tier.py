@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.errors import ModelFileError
-from strata_core.models.model import engine_of
+from strata_core.api.model import engine_of
+from strata_core.util.errors import ModelFileError
 from strata_core.weights import disk
 from support.slots import check_slots
 from support.tiny_models import write_experts, write_model

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend.memory import Memory
-from strata_core.backend.operations import Resolve
-from strata_core.cache.policy import PolicyModel
+from strata_core.experts.policy import PolicyModel
+from strata_core.ops import CacheLookup
+from strata_core.runtime.memory import Memory
 from strata_core.weights.types import TYPES
 from support.arena import relative_error
 from support.expert_oracle import expert_sum
@@ -214,7 +214,7 @@ def test_a_refusal_to_register_falls_back_to_a_pinned_copy_and_says_so(backend_n
         def __getattr__(self, name):
             return (lambda *_: 0) if name == "register_host" else getattr(self._runtime, name)
 
-    monkeypatch.setattr("strata_core.backend.backend.Memory", lambda runtime, *rest: Memory(Refusing(runtime), *rest))
+    monkeypatch.setattr("strata_core.runtime.backend.Memory", lambda runtime, *rest: Memory(Refusing(runtime), *rest))
     call = routed(rng, 2)
     with caplog.at_level(logging.INFO), strata.open_experts(uniform, backend_name, 8) as experts:
         assert relative_error(experts(0, *call), expert_sum(uniform, 0, *call)) < TOLERANCE
@@ -225,7 +225,7 @@ def test_a_refusal_to_register_falls_back_to_a_pinned_copy_and_says_so(backend_n
 def test_a_step_that_is_interrupted_leaves_no_record_without_its_bytes(backend_name, uniform, rng, monkeypatch):
     call = routed(rng, 1)
     with strata.open_experts(uniform, backend_name, 8) as experts:
-        resolve = next(op for op in experts._operations(1, False, 0, TOP_K) if isinstance(op, Resolve))
+        resolve = next(op for op in experts._operations(1, False, 0, TOP_K) if isinstance(op, CacheLookup))
 
         def stop_after_resolving():
             experts._backend.record([resolve]).run()

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend import operations as ops
-from strata_core.backend.products import products
-from strata_core.backend.queue import Queue
-from strata_core.backend.registry import choose_device
-from strata_core.models.model import engine_of
+from strata_core import ops
+from strata_core.api.model import engine_of
+from strata_core.runtime.matmul import products
+from strata_core.runtime.queue import Queue
+from strata_core.runtime.registry import choose_device
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import TYPES
 from support.arena import relative_error
@@ -40,7 +40,7 @@ def test_an_expert_its_slot_and_its_output_beyond_4_gib(arena, way, out_stride):
     """Both the stride and the index fit 32 bits, and their product does not."""
     backend, rng, kind, stride, expert, slot = arena.backend, np.random.default_rng(0), TYPES["Q8_0"], 1 << 28, 17, 16
     memory, pair = backend.memory, 2
-    if way == "tiled" and not backend.offers(ops.TileProduct):
+    if way == "tiled" and not backend.offers(ops.Gemm):
         pytest.skip("tiles are for GPUs")
     blocks, x = random_blocks(kind, 16, 256, rng), rng.standard_normal((3, 256), np.float32)
     source = slab = untouched(backend, max(expert * stride + blocks.nbytes, 4 * (pair * out_stride + 16)))
@@ -53,13 +53,13 @@ def test_an_expert_its_slot_and_its_output_beyond_4_gib(arena, way, out_stride):
     parts = ops.Part(source, stride, slab, stride, blocks.nbytes), ops.Part(), ops.Part()
     misses = ops.Misses(words.ctypes.data, parts, 2)
     ring = memory.allocate(blocks.nbytes, "a test", pinned=True)
-    arena.run(ops.Pull(misses) if source == slab else ops.PullThroughRing(misses, ring, blocks.nbytes))
+    arena.run(ops.Fetch(misses) if source == slab else ops.FetchThroughRing(misses, ring, blocks.nbytes))
 
     groups = ops.Groups(arena.put([1, slot, 1, pair, *[0] * ops.GROUP_WORDS], np.int32), 1, 1)
     rows = (arena.rounded_activations if way == "tiled" else arena.activations)(*x.shape)
     (whole,) = products(backend, [(kind, ops.Matrix(slab, stride, 16))], rows, slab, groups=groups)
     product = replace(getattr(whole, "product", whole), out_stride=out_stride)
-    arena.run(ops.Activate(arena.put(x), rows, len(x)), replace(whole, product=product) if way == "tiled" else product)
+    arena.run(ops.Activate(arena.put(x), rows, len(x)), replace(whole, gemv=product) if way == "tiled" else product)
     y = memory.download(slab + 4 * pair * out_stride, (16,))
     assert relative_error(y, x[pair] @ dequantise(blocks, kind).astype(float).T) < 0.02
 
@@ -91,12 +91,12 @@ def test_the_ring_is_rewritten_only_when_its_copies_are_done(arena):
     ring, words = memory.allocate(2 * nbytes, "a test", pinned=True), memory.allocate_pinned((11,), np.int32, "a test")
     words[:] = 5, *np.ravel(list(enumerate(slots)))
     parts = ops.Part(experts.ctypes.data, nbytes, slab, nbytes, nbytes), ops.Part(), ops.Part()
-    arena.run(ops.PullThroughRing(ops.Misses(words.ctypes.data, parts, 1), ring, 2 * nbytes))
+    arena.run(ops.FetchThroughRing(ops.Misses(words.ctypes.data, parts, 1), ring, 2 * nbytes))
     assert np.array_equal(arena.get(slab)[slots], experts)
 
 
 def test_a_full_mailbox_is_rewritten_only_when_its_copies_are_done(arena, monkeypatch):
-    monkeypatch.setattr("strata_core.backend.queue._MAILBOX_WORDS", 8)
+    monkeypatch.setattr("strata_core.runtime.queue._MAILBOX_WORDS", 8)
     queue, tables = Queue(arena.backend, arena.backend.runtimes()[0]), np.arange(20).reshape(5, 4)
     target = arena.empty(*tables.shape, dtype=np.int32)
     for index, table in enumerate(tables):

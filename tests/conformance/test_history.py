@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.profiles.ranking import saved_profile
+from strata_core.experts.profiles.ranking import saved_profile
 from support.slots import check_slots
 from support.tiny_models import write_experts, write_model
 

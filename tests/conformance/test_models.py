@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.models.model import engine_of
+from strata_core.api.model import engine_of
 from support.routing import position_errors, recorded_routing, reference_oracle
 from support.tiny_models import write_model
 

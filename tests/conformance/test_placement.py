@@ -2,7 +2,7 @@
 
 import pytest
 
-from strata_core.cache import placement
+from strata_core.engine import placement
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 from support.tiny_models import write_experts

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend.memory import Memory, NoRoomError
-from strata_core.backend.registry import choose_device
+from strata_core.runtime.memory import Memory, NoRoomError
+from strata_core.runtime.registry import choose_device
 from support.arena import relative_error
 from support.expert_oracle import expert_sum
 from support.tiny_models import write_experts

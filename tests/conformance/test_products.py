@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend import operations as ops
-from strata_core.backend.products import products
-from strata_core.sizes import round_up
+from strata_core import ops
+from strata_core.runtime.matmul import products
+from strata_core.util.sizes import round_up
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import TYPES
 from support.arena import exactly_quantisable, relative_error

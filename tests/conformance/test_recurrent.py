@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from strata_core.backend import operations as ops
+from strata_core import ops
 from support.arena import relative_error
 from support.expert_oracle import sigmoid
 
@@ -40,11 +40,11 @@ class DeltaCase:
             given = map(arena.put, (self.qkv[first:last], self.controls[first:last], self.rates, self.biases))
             gating = arena.put(self.gates[first:last]), (heads + 1) * size, arena.put(self.gain), _EPSILON, True
             out = arena.activations(tokens := last - first, heads * size)
-            operation = ops.Recur(*given, held, arena.put([first], np.int32), *gating, out, tokens, *self.sizes)
+            operation = ops.DeltaRule(*given, held, arena.put([first], np.int32), *gating, out, tokens, *self.sizes)
             if first < tiled:
                 run_bytes = key_heads * ops.DELTA_KEY_BYTES + heads * ops.DELTA_HEAD_BYTES
                 scratch = arena.empty(-(-tokens // ops.DELTA_RUN), run_bytes // 4)
-                operation = ops.TileRecur(operation, scratch, arena.empty(tokens, heads, size))
+                operation = ops.ChunkedDeltaRule(operation, scratch, arena.empty(tokens, heads, size))
             arena.run(operation)
             results.append(arena.values(out))
         return np.vstack(results)
@@ -79,7 +79,7 @@ def test_a_convolution_remembers_its_last_tokens(arena, dilation, unit_heads):
         for first, last in zip((0, *cuts), (*cuts, tokens), strict=True):
             position, out = arena.put([first], np.int32), arena.put(before[first:last])
             sizes = last - first, width, 128, unit_heads
-            arena.run(ops.Convolve(arena.put(source[first:last]), 304, *kernel, position, out, *sizes, adds))
+            arena.run(ops.CausalConv(arena.put(source[first:last]), 304, *kernel, position, out, *sizes, adds))
             results.append(arena.get(out))
         return np.vstack(results)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from strata_core.backend import operations as ops
+from strata_core import ops
 from support.arena import relative_error
 from support.expert_oracle import activate
 
@@ -35,7 +35,7 @@ def test_combine_skips_padding_even_where_it_is_nan(arena, rng, width, count):
     experts[0, 1] = experts[2] = -1
     expected = 0.5 * np.einsum("tj,tjw->tw", weights * (experts >= 0), values.astype(np.float64) + biases[experts])
     values[experts < 0] = weights[experts < 0] = np.nan
-    terms = ops.Terms(arena.put(values), count, 0.5, arena.put(weights), arena.put(experts), arena.put(biases))
+    terms = ops.WeightedSum(arena.put(values), count, 0.5, arena.put(weights), arena.put(experts), arena.put(biases))
     out = arena.empty(3, width)
     arena.run(ops.Combine(terms, out, 3, width))
     assert relative_error(arena.get(out), expected) < 1e-6
@@ -45,9 +45,9 @@ def test_combine_skips_padding_even_where_it_is_nan(arena, rng, width, count):
 def test_normalise_adds_its_terms_first(arena, rng, width, count):
     residual, gain = rng.standard_normal((3, width), np.float32), rng.standard_normal(width, np.float32)
     values, weights = rng.standard_normal((3, count, width), np.float32), rng.random((3, count), np.float32)
-    terms = ops.Terms(arena.put(values), count, 0.22, arena.put(weights)) if count else ops.Terms()
+    terms = ops.WeightedSum(arena.put(values), count, 0.22, arena.put(weights)) if count else ops.WeightedSum()
     stream, out = arena.put(residual), arena.activations(3, width)
-    arena.run(ops.Normalise(stream, terms, arena.put(gain), 0.01, out, 3))
+    arena.run(ops.RmsNorm(stream, terms, arena.put(gain), 0.01, out, 3))
     added = residual + 0.22 * np.einsum("tj,tjw->tw", weights, values.astype(np.float64))
     assert relative_error(arena.get(stream), added) < 1e-6
     expected = added / np.sqrt(np.mean(added**2, axis=1, keepdims=True) + 0.01) * gain
@@ -56,7 +56,7 @@ def test_normalise_adds_its_terms_first(arena, rng, width, count):
 
 def route(arena, logits, top_k):
     ids, weights = arena.empty(len(logits), top_k, dtype=np.int32), arena.empty(len(logits), top_k)
-    arena.run(ops.Route(arena.put(logits, np.float32), ids, weights, *logits.shape, top_k))
+    arena.run(ops.TopK(arena.put(logits, np.float32), ids, weights, *logits.shape, top_k))
     return arena.get(ids), arena.get(weights)
 
 

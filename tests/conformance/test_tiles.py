@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend import operations as ops
-from strata_core.backend import self_check
-from strata_core.backend.backend import Backend
-from strata_core.backend.products import products
-from strata_core.backend.registry import open_backend
+from strata_core import ops
+from strata_core.runtime import self_check
+from strata_core.runtime.backend import Backend
+from strata_core.runtime.matmul import products
+from strata_core.runtime.registry import open_backend
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import TYPES
 from support.arena import relative_error
@@ -30,7 +30,7 @@ def multiply(arena, name, matrices, x, is_short):
         rows = replace(rows, values=arena.activations(*x.shape).values)
     placed = [(TYPES[name], ops.Matrix(arena.put(blocks), rows=len(blocks))) for blocks in matrices]
     (product,) = products(arena.backend, placed, rows, out, tokens=len(x))
-    assert isinstance(product, ops.TileProduct)
+    assert isinstance(product, ops.Gemm)
     arena.run(ops.Activate(arena.put(x), rows, len(x)), replace(product, is_short=is_short))
     return arena.get(out)
 
@@ -97,10 +97,10 @@ def test_a_whole_model_in_any_chunks(backend_name, tmp_path, monkeypatch):
 def test_tiles_that_fail_their_check_are_left_out(backend_name, monkeypatch, caplog, wrong):
     def spoiled(backend, operations, *rest, record=Backend.record):
         *others, last = operations
-        if wrong == "attention" and isinstance(last, ops.TileAttend):
-            last = ops.TileAttend(replace(last.attend, window=20))
-        if wrong == "product" and isinstance(last, ops.TileProduct):
-            last = replace(last, product=replace(last.product, tokens=last.product.tokens - 1))
+        if wrong == "attention" and isinstance(last, ops.FlashAttention):
+            last = ops.FlashAttention(replace(last.attend, window=20))
+        if wrong == "product" and isinstance(last, ops.Gemm):
+            last = replace(last, gemv=replace(last.gemv, tokens=last.gemv.tokens - 1))
         return record(backend, [*others, last], *rest)
 
     monkeypatch.setattr(self_check, "_passes", lambda backend, name, check: check())

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend import operations as ops
-from strata_core.backend.queue import Queue
-from strata_core.cache.sources import RamSource
-from strata_core.models.model import engine_of
+from strata_core import ops
+from strata_core.api.model import engine_of
+from strata_core.experts.sources import RamSource
+from strata_core.runtime.queue import Queue
 from support.arena import relative_error
 from support.expert_oracle import expert_sum
 from support.slots import check_slots, lent_slots
@@ -134,7 +134,11 @@ def test_residents_share_a_launch_and_nothing_is_copied_for_them(
         submitted.clear()
         experts(0, *call)
     kinds = [type(operation) for operation in submitted]
-    assert (kinds.count(ops.Sort), kinds.count(ops.Pull), kinds.count(ops.PullThroughRing)) == (launches, 0, 0)
+    assert (kinds.count(ops.SortByExpert), kinds.count(ops.Fetch), kinds.count(ops.FetchThroughRing)) == (
+        launches,
+        0,
+        0,
+    )
 
 
 @pytest.mark.parametrize(("by_parts", "registered"), [(0, 0), (0, 1), (1, 0), (1, 1)])
@@ -152,7 +156,7 @@ def test_lent_slots_are_refilled_after_the_first_token(
         submitted.clear()
         assert np.array_equal(check_slots(model), before)
     copies = {type(operation) for operation in submitted} - {ops.Copy}
-    assert copies == ({ops.PullThroughRing} if not by_parts else {ops.Pull} if registered else set())
+    assert copies == ({ops.FetchThroughRing} if not by_parts else {ops.Fetch} if registered else set())
 
 
 def test_a_prompt_borrows_the_coldest_slots_and_no_more_than_it_can_use(backend_name, tmp_path):
@@ -174,9 +178,9 @@ def test_the_streamed_walk_copies_a_layer_before_its_router_has_run(backend_name
             engine_of(model).emptied().prompt(IDS[:tokens])
             second_layer = engine_of(model).network.routed.cache.matrices(1)[0].base
             pull = next(
-                i for i, op in enumerate(submitted) if type(op) is ops.Pull and op.misses.parts[0].slab == second_layer
+                i for i, op in enumerate(submitted) if type(op) is ops.Fetch and op.misses.parts[0].slab == second_layer
             )
-            assert (pull < [i for i, op in enumerate(submitted) if type(op) is ops.Route][1]) == is_ahead
+            assert (pull < [i for i, op in enumerate(submitted) if type(op) is ops.TopK][1]) == is_ahead
 
 
 def test_a_staged_walk_brings_what_the_last_prompt_missed_before_the_router_and_only_once(
@@ -185,7 +189,7 @@ def test_a_staged_walk_brings_what_the_last_prompt_missed_before_the_router_and_
     brought, bring = [], RamSource.bring
 
     def watched(source, queue, pool, layer, experts, slots):
-        is_early = sum(type(op) is ops.Route for op in submitted) <= layer
+        is_early = sum(type(op) is ops.TopK for op in submitted) <= layer
         brought.extend((layer, expert, is_early) for expert in experts.tolist())
         bring(source, queue, pool, layer, experts, slots)
 

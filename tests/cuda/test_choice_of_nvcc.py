@@ -2,7 +2,7 @@
 
 import pytest
 
-from strata_core.errors import BackendError
+from strata_core.util.errors import BackendError
 from strata_cuda import compiler
 
 OLD_FOR_THE_CARD = "nvcc fatal   : Unsupported gpu architecture 'compute_120'"

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from strata_core.backend.backend import import_binding
-from strata_core.backend.builder import BINDING, UNTYPED, Builder
+from strata_core.runtime.backend import import_binding
+from strata_core.runtime.builder import BINDING, UNTYPED, Builder
 from strata_cuda import compiler
 from support import older_card
 from support.oracles import is_required
@@ -22,9 +22,9 @@ def test_cuda_compiles_and_its_kernels_load(architecture):
     host.build([BINDING])
     builder.build([UNTYPED, "Q4_K", "BF16"])
     module = import_binding(host.module_name, host.path(BINDING))
-    module.find_entry(str(builder.path("Q4_K")), "Product", "subgroup")
+    module.find_entry(str(builder.path("Q4_K")), "Gemv", "subgroup")
     with pytest.raises(RuntimeError, match="no implementation 'other' of Product"):
-        module.find_entry(str(builder.path("Q4_K")), "Product", "other")
+        module.find_entry(str(builder.path("Q4_K")), "Gemv", "other")
 
 
 def test_no_ptx_is_left_for_an_older_driver_to_refuse():

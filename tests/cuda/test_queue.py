@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from strata_core.backend.builder import COMMON
-from strata_core.errors import BackendError
+from strata_core.runtime.builder import COMMON
+from strata_core.util.errors import BackendError
 from strata_cuda import plugin
 from support.oracles import is_required
 

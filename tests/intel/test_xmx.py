@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.backend import self_check
-from strata_core.backend.builder import UNTYPED, Builder
-from strata_core.backend.registry import choose_device, open_backend
+from strata_core.runtime import self_check
+from strata_core.runtime.builder import UNTYPED, Builder
+from strata_core.runtime.registry import choose_device, open_backend
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import TYPES
 from strata_cpu import probe

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from strata_core.errors import BackendError
+from strata_core.util.errors import BackendError
 from strata_rocm import plugin
 
 

@@ -21,7 +21,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from strata_core.backend.interface import Device
+from strata_core.runtime.interface import Device
 from strata_rocm import plugin, probe
 
 from .code_object import CodeObject

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from strata_core.backend.builder import BINDING, UNTYPED, Builder
+from strata_core.runtime.builder import BINDING, UNTYPED, Builder
 from strata_rocm import plugin
 
 from .code_object import CodeObject
@@ -41,7 +41,7 @@ def test_hot_kernels_use_no_scratch_and_the_native_dot(architecture, width, dot,
         ]
         assert not scratch
         if dot and unit not in (UNTYPED, "F16"):
-            products = [name for name in hot if "Product" in name and "TileProduct" not in name]
+            products = [name for name in hot if "Gemv" in name and "Gemm" not in name]
             assert {any(opcode.startswith(dot) for opcode in code.opcodes(name)) for name in products} == {True}
 
 
@@ -49,9 +49,9 @@ def test_the_binding_and_kernels_load_with_the_real_runtime(toolchain):
     builder = Builder(toolchain)
     builder.build([BINDING, *USUAL])
     script = f"""
-from strata_core.backend.backend import import_binding
+from strata_core.runtime.backend import import_binding
 module = import_binding({builder.module_name!r}, {str(builder.path(BINDING))!r})
-module.find_entry({str(builder.path("Q4_K"))!r}, "Product", "subgroup")
+module.find_entry({str(builder.path("Q4_K"))!r}, "Gemv", "subgroup")
 try:
     module.Queue(1000, 1, True, False)
 except RuntimeError as error:

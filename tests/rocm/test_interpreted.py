@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from strata_core.backend.builder import BINDING, UNTYPED, Builder
+from strata_core.runtime.builder import BINDING, UNTYPED, Builder
 
 TESTS = Path(__file__).parents[1]
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from strata_core.backend.interface import Device
-from strata_core.errors import BackendError
+from strata_core.runtime.interface import Device
+from strata_core.util.errors import BackendError
 from strata_rocm import plugin
 
 Status = IntEnum("Status", {"hipSuccess": 0, "hipErrorNoDevice": 100})

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from strata_core.backend.builder import UNTYPED, Builder
+from strata_core.runtime.builder import UNTYPED, Builder
 
 from .code_object import CodeObject
 from .gfx11.machine import Machine, translate

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from strata_core.backend import operations as ops
-from strata_core.sizes import round_up
+from strata_core import ops
+from strata_core.util.sizes import round_up
 from support import sanitizers
 
 GUARD = 256

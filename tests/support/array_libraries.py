@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from strata_core.backend.registry import choose_device
+from strata_core.runtime.registry import choose_device
 from support.oracles import import_oracle
 
 _CYCLES_A_SECOND = 2e9

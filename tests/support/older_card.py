@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from strata_core.backend.builder import BINDING, Builder
+from strata_core.runtime.builder import BINDING, Builder
 from strata_cuda import compiler, plugin, probe
 
 HOPPER = "sm_90"

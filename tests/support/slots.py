@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from strata_core.models.model import engine_of
+from strata_core.api.model import engine_of
 
 
 def routed_experts(opened):

@@ -21,15 +21,15 @@ struct Splits {
 };
 
 // A split's result: head_size weighted values, then a Quad of the greatest score and the sum of the weights.
-STRATA_DEVICE float* partial(const ops::Attend& op, int token, int head, int split) {
-  return op.scratch + ((size_t(token) * op.heads + head) * ops::kAttentionSplits + split) * (op.memory.head_size + 4);
+STRATA_DEVICE float* partial(const ops::DecodeAttention& op, int token, int head, int split) {
+  return op.scratch + ((size_t(token) * op.heads + head) * ops::kAttentionSplits + split) * (op.kv.head_size + 4);
 }
 
 STRATA_DEVICE Quad quad_of_halves(uint32_t low, uint32_t high) {
   return {{from_half(low), from_half(low >> 16), from_half(high), from_half(high >> 16)}};
 }
 
-STRATA_DEVICE Quad gated(const ops::Attend& op, int row, int column, Quad result) {
+STRATA_DEVICE Quad gated(const ops::DecodeAttention& op, int row, int column, Quad result) {
   if (!op.gates) return result;
   const Quad gates = as<Quad>(op.gates + size_t(row) * op.out.width + column);
 #pragma unroll
@@ -41,7 +41,7 @@ struct MergeKernel {
   static constexpr int kParts = 16;  // threads that share the splits of one quad
   static constexpr int kMaxThreads = kParts * kQuadsInBlock;
   static constexpr int kPartSplits = ops::kAttentionSplits / kParts;
-  ops::Attend op;
+  ops::DecodeAttention op;
 
   struct Softmax {
     Quad values;
@@ -64,7 +64,7 @@ struct MergeKernel {
 
   // A block makes one 32-value block of the output.
   STRATA_DEVICE void operator()(Item item) const {
-    const int token = item.block_y(), size = op.memory.head_size;
+    const int token = item.block_y(), size = op.kv.head_size;
     const int lane = item.thread() % kQuadsInBlock, part = item.thread() / kQuadsInBlock;
     const int quad = item.block_x() * kQuadsInBlock + lane, head = 4 * quad / size;
     const Splits splits(Visible(op, token));
@@ -100,7 +100,7 @@ struct AttendKernel {
   static constexpr int kMaxThreads = kMostHeads * kSubgroup;
   static constexpr int kLanePositions = divide_up(kTilePositions, kSubgroup);
   static constexpr int kLaneQuads = ops::kMaxHeadSize / 4 / kSubgroup;
-  ops::Attend op;
+  ops::DecodeAttention op;
   int block_heads;
 
   // Rows of keys are padded by 16 bytes, so that lanes reading down a column meet different banks.
@@ -109,21 +109,21 @@ struct AttendKernel {
 
   // Rows [first, last) of the tile that starts at `start`.
   STRATA_DEVICE void stage_rows(Item item, const Visible& visible, int kv_head, int start, int first, int last) const {
-    const int size = op.memory.head_size, runs = size / 8;
+    const int size = op.kv.head_size, runs = size / 8;
     uint8_t* const keys = item.local_memory();
     uint8_t* const values = keys + kTilePositions * key_row_bytes(size);
     for (int run = first * runs + item.thread(); run < last * runs; run += item.threads()) {
       const int row = run / runs;
-      const size_t at = (size_t(kv_head) * op.memory.capacity + visible.position(start + row)) * size + run % runs * 8;
-      stage_run(item, op.memory.keys, at, keys + 16 * (run + row));
-      stage_run(item, op.memory.values, at, values + 16 * run);
+      const size_t at = (size_t(kv_head) * op.kv.capacity + visible.position(start + row)) * size + run % runs * 8;
+      stage_run(item, op.kv.keys, at, keys + 16 * (run + row));
+      stage_run(item, op.kv.values, at, values + 16 * run);
     }
   }
 
   STRATA_DEVICE float score(const float* query, const uint8_t* key) const {
     Quad sums{};
 #pragma unroll 4
-    for (int i = 0; i < op.memory.head_size; i += 8) {
+    for (int i = 0; i < op.kv.head_size; i += 8) {
       const auto run = as<Words<4>>(key + 2 * i);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -136,10 +136,9 @@ struct AttendKernel {
   }
 
   STRATA_DEVICE void operator()(Item item) const {
-    const int size = op.memory.head_size, lane = item.thread() % kSubgroup, subgroup = item.thread() / kSubgroup;
+    const int size = op.kv.head_size, lane = item.thread() % kSubgroup, subgroup = item.thread() / kSubgroup;
     const int batches = op.heads / block_heads, token = item.block_y() / batches;
-    const int head = item.block_y() % batches * block_heads + subgroup,
-              kv_head = head / (op.heads / op.memory.kv_heads);
+    const int head = item.block_y() % batches * block_heads + subgroup, kv_head = head / (op.heads / op.kv.kv_heads);
     const Visible visible(op, token);
     const Splits splits(visible);
     const int settled = visible.groups ? 0 : *op.position - visible.first;  // as many were stored by earlier steps
@@ -154,7 +153,7 @@ struct AttendKernel {
     int staged = greater(0, lesser(lesser(settled, end) - begin, kTilePositions));
     stage_rows(item, visible, kv_head, begin, 0, staged);
     item.await_previous_kernel();
-    const size_t query_row = size_t(op.first_token + token) * (op.heads + 2 * op.memory.kv_heads) + head;
+    const size_t query_row = size_t(op.first_token + token) * (op.heads + 2 * op.kv.kv_heads) + head;
     for (int i = 4 * lane; i < size; i += 4 * kSubgroup) item.stage(query + i, op.qkv + query_row * size + i);
 
     float top = kLowestFloat, total = 0;  // each lane totals its own positions
@@ -203,11 +202,11 @@ struct AttendKernel {
     if (lane == 0) as<Quad>(result + size) = {{top, total, 0, 0}};
   }
 
-  static void enqueue(Queue& queue, const ops::Attend& op) {
-    const int size = op.memory.head_size;
+  static void enqueue(Queue& queue, const ops::DecodeAttention& op) {
+    const int size = op.kv.head_size;
     int heads = kMostHeads;
-    while (op.heads / op.memory.kv_heads % heads) --heads;
-    const int splits = lesser(divide_up(op.memory.capacity, kTilePositions), ops::kAttentionSplits);
+    while (op.heads / op.kv.kv_heads % heads) --heads;
+    const int splits = lesser(divide_up(op.kv.capacity, kTilePositions), ops::kAttentionSplits);
     const int local_bytes = tile_bytes(size) + heads * (size + kTilePositions) * 4;
     launch(queue, {splits, op.tokens * op.heads / heads, heads * kSubgroup, local_bytes}, AttendKernel{op, heads});
     constexpr int kMergeThreads = MergeKernel::kMaxThreads;

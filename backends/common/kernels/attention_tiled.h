@@ -38,7 +38,7 @@ struct TileAttendKernel {
     Exchange exchanges[kSubgroups];
   };
 
-  ops::Attend op;
+  ops::DecodeAttention op;
   int sharing;  // query heads to a head of keys
   int blocks;   // along x
 
@@ -46,14 +46,14 @@ struct TileAttendKernel {
     for (int i = item.thread(); i < kQueries * Size / 4; i += kMaxThreads) {
       const int line = i / (Size / 4), at = i % (Size / 4) * 4, query = lesser(first + line, op.tokens * sharing - 1);
       const size_t token = op.first_token + query / sharing, head = kv_head * sharing + query % sharing;
-      const Quad q = as<Quad>(op.qkv + (token * (op.heads + 2 * op.memory.kv_heads) + head) * Size + at);
+      const Quad q = as<Quad>(op.qkv + (token * (op.heads + 2 * op.kv.kv_heads) + head) * Size + at);
       as<Words<2>>(&local.queries[line][at]) = to_halves(q);
     }
   }
 
   // Rows beyond the end are zeroed, as a weight of zero would not cancel a stale NaN.
-  STRATA_DEVICE void stage_rows(Item item, const ops::Stored& stored, Rows& rows, int start, int count) const {
-    const size_t origin = (size_t(item.block_y()) * op.memory.capacity + start) * Size;
+  STRATA_DEVICE void stage_rows(Item item, const ops::KvTensor& stored, Rows& rows, int start, int count) const {
+    const size_t origin = (size_t(item.block_y()) * op.kv.capacity + start) * Size;
     if (count >= kPositions && !stored.scales) {  // the usual case, in which each address is a constant from the first
       constexpr int kRowsAtOnce = kMaxThreads / kRuns;
       const uint32_t row = uint32_t(item.thread()) / kRuns;
@@ -80,7 +80,7 @@ struct TileAttendKernel {
   STRATA_DEVICE uint32_t selected(int origin, int token, int start) const {
     const int own = origin + token;
     if (!op.selection.masks || own + 1 < (op.selection.most + 1) * op.selection.group_size) return ~0u;
-    return start > own ? 0 : op.selection.masks[size_t(token) * mask_words(op.memory.capacity) + start / 32];
+    return start > own ? 0 : op.selection.masks[size_t(token) * mask_words(op.kv.capacity) + start / 32];
   }
 
   STRATA_DEVICE void score(Item item, Local& local, Exchange& exchange) const {
@@ -157,14 +157,14 @@ struct TileAttendKernel {
       uint32_t wanted = 0;
       for (int token = first_token; token <= last_token && !wanted; ++token) wanted = selected(origin, token, start);
       if (!wanted) continue;
-      stage_rows(item, op.memory.keys, local.memory[0], start, length - start);
-      if constexpr (!kTakesTurns) stage_rows(item, op.memory.values, values, start, length - start);
+      stage_rows(item, op.kv.keys, local.memory[0], start, length - start);
+      if constexpr (!kTakesTurns) stage_rows(item, op.kv.values, values, start, length - start);
       const uint32_t seen =
           bits_between(own_length - window - start, own_length - start) & selected(origin, own_token, start);
       item.await_staged();
       item.barrier();
       score(item, local, exchange);
-      if constexpr (kTakesTurns) item.barrier(), stage_rows(item, op.memory.values, values, start, length - start);
+      if constexpr (kTakesTurns) item.barrier(), stage_rows(item, op.kv.values, values, start, length - start);
       soften(item, exchange, seen, top, total);
 #pragma unroll
       for (auto& tile : sums) Tile::for_each(item, tile, [&](float& sum, int q, int) { sum *= factors[q]; });
@@ -204,16 +204,16 @@ struct TileAttendKernel {
     }
   }
 
-  static void enqueue(Queue& queue, const ops::Attend& op) {
+  static void enqueue(Queue& queue, const ops::DecodeAttention& op) {
     static_assert(sizeof(Local) <= kMaxLocalBytes);
-    const int sharing = op.heads / op.memory.kv_heads, blocks = divide_up(op.tokens * sharing, kQueries);
-    launch(queue, {blocks, op.memory.kv_heads, kMaxThreads, sizeof(Local)}, TileAttendKernel{op, sharing, blocks});
+    const int sharing = op.heads / op.kv.kv_heads, blocks = divide_up(op.tokens * sharing, kQueries);
+    launch(queue, {blocks, op.kv.kv_heads, kMaxThreads, sizeof(Local)}, TileAttendKernel{op, sharing, blocks});
   }
 };
 
-inline void tile_attend(Queue& queue, const ops::TileAttend& op) {
-  if (op.attend.memory.head_size == 64) return TileAttendKernel<64>::enqueue(queue, op.attend);
-  if (op.attend.memory.head_size == 128) return TileAttendKernel<128>::enqueue(queue, op.attend);
+inline void tile_attend(Queue& queue, const ops::FlashAttention& op) {
+  if (op.attend.kv.head_size == 64) return TileAttendKernel<64>::enqueue(queue, op.attend);
+  if (op.attend.kv.head_size == 128) return TileAttendKernel<128>::enqueue(queue, op.attend);
   TileAttendKernel<256>::enqueue(queue, op.attend);
 }
 

@@ -13,7 +13,7 @@ struct ConvolveKernel {
   static constexpr int kLanes = 8, kTokens = ops::kMaxReach, kMaxThreads = kLanes * kTokens;
   static constexpr int kRowQuads = ops::kMaxDeltaSize / 4, kLaneQuads = kRowQuads / kLanes;
   using Row = Quad[kRowQuads];
-  ops::Convolve op;
+  ops::CausalConv op;
 
   STRATA_DEVICE void operator()(Item item) const {
     const int first = item.block_x() * op.head_size, quads = lesser(op.head_size, op.width - first) / 4;
@@ -78,7 +78,7 @@ struct ConvolveKernel {
     });
   }
 
-  static void enqueue(Queue& queue, const ops::Convolve& op) {
+  static void enqueue(Queue& queue, const ops::CausalConv& op) {
     const int local_bytes = (op.taps + (op.taps - 1) * op.dilation + lesser(kTokens, op.tokens)) * sizeof(Row);
     launch(queue, {divide_up(op.width, op.head_size), divide_up(op.tokens, kTokens), kMaxThreads, local_bytes},
            ConvolveKernel{op});

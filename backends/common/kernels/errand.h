@@ -13,30 +13,30 @@ STRATA_DEVICE void copy_floats(float* target, const float* source, int count, in
 // The first block posts, so that the host starts no later than the link does. The others pull.
 struct DelegateKernel {
   static constexpr int kMaxThreads = 256;
-  ops::Delegate op;
+  ops::OffloadSubmit op;
 
   STRATA_DEVICE void operator()(Item item) const {
     item.await_previous_kernel();
     if (item.block_x() > 0) return pull_misses(item, op.misses, item.block_x() - 1);
     const uint32_t rung = op.own_bell[ops::kRung] + 1;
-    const bool offloads = op.handover.summary[ops::kAmount];
+    const bool offloads = op.job.summary[ops::kAmount];
     const int to_stage = op.posted_misses ? op.misses.words[0] : 0;
-    if ((!offloads && !to_stage) || op.own_bell[ops::kGaveUp]) return;
+    if ((!offloads && !to_stage) || op.own_bell[ops::kTimedOut]) return;
 
     for (int word = item.thread(); op.posted_misses && word < 1 + 2 * to_stage; word += kMaxThreads)
       op.posted_misses[word] = op.misses.words[word];
     if (offloads) copy_floats(op.posted_inputs, op.inputs, op.input_floats, item.thread(), kMaxThreads);
     for (int pair = item.thread(); pair < op.pairs; pair += kMaxThreads) {
-      op.posted.begun[pair] = op.handover.begun[pair];
-      op.posted.whole[pair] = op.handover.whole[pair];
+      op.posted.begun[pair] = op.job.begun[pair];
+      op.posted.whole[pair] = op.job.whole[pair];
     }
-    if (item.thread() < ops::kSummaryWords) op.posted.summary[item.thread()] = op.handover.summary[item.thread()];
-    if (item.thread() == 0) op.bell[ops::kErrand] = op.errand;
+    if (item.thread() < ops::kSummaryWords) op.posted.summary[item.thread()] = op.job.summary[item.thread()];
+    if (item.thread() == 0) op.bell[ops::kJob] = op.job_number;
     item.barrier();
     if (item.thread() == 0) signal_host(op.bell + ops::kRung, op.own_bell[ops::kRung] = rung);
   }
 
-  static void enqueue(Queue& queue, const ops::Delegate& op) {
+  static void enqueue(Queue& queue, const ops::OffloadSubmit& op) {
     launch(queue, {1 + op.misses.blocks, 1, kMaxThreads}, DelegateKernel{op});
   }
 };
@@ -47,13 +47,13 @@ struct FetchStagedKernel {
   ops::FetchStaged op;
 
   STRATA_DEVICE void await_piece(int index) const {
-    if (op.own_bell[ops::kGaveUp]) return;
+    if (op.own_bell[ops::kTimedOut]) return;
     const uint32_t job = op.own_bell[ops::kRung];
-    for (int looks = 0; looks < op.patience; ++looks) {
+    for (int looks = 0; looks < op.timeout; ++looks) {
       if (watch_host(op.staging.flags + index) == job) return;
-      if (looks == op.haste) signal_host(op.bell + ops::kWithdrew, 1);
+      if (looks == op.late_after) signal_host(op.bell + ops::kWasLate, 1);
     }
-    op.bell[ops::kGaveUp] = op.own_bell[ops::kGaveUp] = 1;
+    op.bell[ops::kTimedOut] = op.own_bell[ops::kTimedOut] = 1;
   }
 
   STRATA_DEVICE void operator()(Item item) const {
@@ -77,35 +77,35 @@ struct FetchStagedKernel {
 // A block for each pair. It waits for the host alone, and not for ever.
 struct CollectKernel {
   static constexpr int kMaxThreads = 256;
-  ops::Collect op;
+  ops::OffloadWait op;
 
   STRATA_DEVICE void await_answer() const {
-    if (op.own_bell[ops::kGaveUp]) return;
+    if (op.own_bell[ops::kTimedOut]) return;
     const uint32_t rung = op.own_bell[ops::kRung];
-    for (int looks = 0; looks < op.patience; ++looks) {
+    for (int looks = 0; looks < op.timeout; ++looks) {
       if (watch_host(op.bell + ops::kAnswered) == rung) return;
-      if (op.fraction && looks == op.haste) *op.fraction = 0, signal_host(op.bell + ops::kWithdrew, 1);
+      if (op.fraction && looks == op.late_after) *op.fraction = 0, signal_host(op.bell + ops::kWasLate, 1);
     }
-    op.bell[ops::kGaveUp] = op.own_bell[ops::kGaveUp] = 1;
+    op.bell[ops::kTimedOut] = op.own_bell[ops::kTimedOut] = 1;
   }
 
   STRATA_DEVICE void operator()(Item item) const {
     item.await_previous_kernel();
     const size_t pair = item.block_x();
-    const bool is_whole = op.handover.whole[pair] >= 0;
-    if (op.handover.begun[pair] < 0) return;
+    const bool is_whole = op.job.whole[pair] >= 0;
+    if (op.job.begun[pair] < 0) return;
     if (op.bell && item.thread() == 0) await_answer();
     item.barrier();
 
     if (const size_t first = pair * op.own.hidden; is_whole)
       return copy_floats(op.own.outputs + first, op.posted.outputs + first, op.own.hidden, item.thread(), kMaxThreads);
     constexpr int kHalf = kMaxThreads / 2;  // for gate, and for up
-    const int rows = op.own.width / ops::kCuts * op.handover.summary[ops::kCutOff];
+    const int rows = op.own.width / ops::kCuts * op.job.summary[ops::kCutOff];
     const size_t first = (2 * pair + item.thread() / kHalf + 1) * op.own.width - rows;
     copy_floats(op.own.inner + first, op.posted.inner + first, rows, item.thread() % kHalf, kHalf);
   }
 
-  static void enqueue(Queue& queue, const ops::Collect& op) {
+  static void enqueue(Queue& queue, const ops::OffloadWait& op) {
     launch(queue, {op.own.pairs, 1, kMaxThreads}, CollectKernel{op});
   }
 };

@@ -15,7 +15,7 @@ class RememberedToken {
     int cast;  // every token's votes, with the current one's
   };
 
-  STRATA_DEVICE RememberedToken(Item item, const ops::Resolve& op) : match_(op.pool.matches[item.thread()]) {
+  STRATA_DEVICE RememberedToken(Item item, const ops::CacheLookup& op) : match_(op.pool.matches[item.thread()]) {
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
       const Words<4> words = as<Words<4>>(row(op, item.thread()) + 2 * i);
@@ -26,7 +26,7 @@ class RememberedToken {
 
   // Calls vote(expert, votes) for each of this token's. The barriers inside also publish what the caller has set up.
   template <class Vote>
-  STRATA_DEVICE void vote(Item item, const ops::Resolve& op, Ballot& ballot, const Vote& vote) const {
+  STRATA_DEVICE void vote(Item item, const ops::CacheLookup& op, Ballot& ballot, const Vote& vote) const {
     const int token = item.thread();
     uint32_t greatest = max_words(item, match_, kSubgroup);
     if (token % kSubgroup == 0) ballot.greatest[token / kSubgroup] = greatest;
@@ -47,8 +47,8 @@ class RememberedToken {
   }
 
   // Moves this token back by the window's, which take the first rows. `is_newest` flags the last one's experts.
-  STRATA_DEVICE void grow_older(Item item, const ops::Resolve& op, const uint8_t* is_newest) const {
-    const int token = item.thread(), window = op.ageing.tokens;
+  STRATA_DEVICE void grow_older(Item item, const ops::CacheLookup& op, const uint8_t* is_newest) const {
+    const int token = item.thread(), window = op.decay.tokens;
     int shared = 0;
 #pragma unroll
     for (int i = 0; i < ops::kHistoryWidth; ++i) shared += id(i) < op.experts && is_newest[id(i)];
@@ -63,9 +63,9 @@ class RememberedToken {
 
  private:
   static constexpr int kWords = ops::kHistoryWidth / 2;
-  static_assert(ops::kMaxWindow * ops::kHistoryWidth <= ops::kHistory);
+  static_assert(ops::kMaxGemvTokens * ops::kHistoryWidth <= ops::kHistory);
 
-  static STRATA_DEVICE uint16_t* row(const ops::Resolve& op, int token) {
+  static STRATA_DEVICE uint16_t* row(const ops::CacheLookup& op, int token) {
     return op.pool.history + (size_t(op.layer) * ops::kHistory + token) * ops::kHistoryWidth;
   }
   STRATA_DEVICE int id(int i) const { return ids_[i / 2] >> i % 2 * 16 & 0xFFFF; }

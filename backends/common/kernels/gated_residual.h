@@ -8,8 +8,8 @@
 
 namespace strata {
 
-constexpr int slices_of(const ops::Streams& streams) {
-  return divide_up(streams.count * streams.hidden, ops::kGatedSlice);
+constexpr int slices_of(const ops::HyperState& streams) {
+  return divide_up(streams.count * streams.hidden, ops::kHyperSlice);
 }
 
 template <class Type>
@@ -25,12 +25,12 @@ template <class Type, int Accumulators, bool Staged>
 struct GatedDownKernel {
   static constexpr int kMaxThreads = 128, kLanes = 16, kRows = kMaxThreads / kLanes;
   static constexpr int kTileOctets = 5, kTileColumns = kTileOctets * kLanes * 8;
-  static constexpr int kTiles = ops::kGatedSlice / kTileColumns;
-  ops::GatedDown op;
+  static constexpr int kTiles = ops::kHyperSlice / kTileColumns;
+  ops::HyperDown op;
 
   STRATA_DEVICE void operator()(Item item) const {
-    const ops::Streams& streams = op.streams;
-    const int columns = streams.count * streams.hidden, start = item.block_y() * ops::kGatedSlice;
+    const ops::HyperState& streams = op.hyper;
+    const int columns = streams.count * streams.hidden, start = item.block_y() * ops::kHyperSlice;
     const int lane = item.thread() % kLanes, row = item.block_x() * kRows + item.thread() / kLanes;
     const int rows = op.matrices[0].rows + op.matrices[1].rows, beyond = lesser(row, rows - 1) - op.matrices[0].rows;
     const uint8_t* const weights =
@@ -88,10 +88,10 @@ struct GatedDownKernel {
     }
   }
 
-  static void enqueue(Queue& queue, const ops::GatedDown& op) {
+  static void enqueue(Queue& queue, const ops::HyperDown& op) {
     const int blocks = divide_up(op.matrices[0].rows + op.matrices[1].rows, kRows);
-    const int local_bytes = Staged ? 2 * op.streams.tokens * kTileColumns * 4 : 0;
-    launch(queue, {blocks, slices_of(op.streams), kMaxThreads, local_bytes}, GatedDownKernel{op});
+    const int local_bytes = Staged ? 2 * op.hyper.tokens * kTileColumns * 4 : 0;
+    launch(queue, {blocks, slices_of(op.hyper), kMaxThreads, local_bytes}, GatedDownKernel{op});
   }
 };
 
@@ -101,19 +101,19 @@ struct GatedUpKernel {
   static constexpr int kLanes = 8, kElements = 8;  // threads to a row, and rows to a stream
   static constexpr int kMaxThreads = kLanes * kElements * ops::kMaxStreams;
   static constexpr int kEarlyOctets = 5;  // all of a row of rank 320
-  ops::GatedUp op;
+  ops::HyperUp op;
 
   // Column `i` of the down and inject products, over the number of streams.
   STRATA_DEVICE float reduced(int token, int i) const {
-    const int slices = slices_of(op.streams), stride = op.streams.rank + op.streams.count;
+    const int slices = slices_of(op.hyper), stride = op.hyper.rank + op.hyper.count;
     float sum = 0;
 #pragma unroll 8
-    for (int slice = 0; slice < slices; ++slice) sum += op.streams.partials[(token * slices + slice) * stride + i];
-    return sum / float(op.streams.count);
+    for (int slice = 0; slice < slices; ++slice) sum += op.hyper.partials[(token * slices + slice) * stride + i];
+    return sum / float(op.hyper.count);
   }
 
   STRATA_DEVICE void operator()(Item item) const {
-    const ops::Streams& streams = op.streams;
+    const ops::HyperState& streams = op.hyper;
     const int rank = streams.rank, teams = streams.count * kElements;
     const int lane = item.thread() % kLanes, team = item.thread() / kLanes;
     const int row = team / kElements * streams.hidden + item.block_x() * kElements + team % kElements;
@@ -159,15 +159,15 @@ struct GatedUpKernel {
       op.injection[i] = 2 * sigmoid(reduced(i / streams.count, rank + i % streams.count));
   }
 
-  static void enqueue(Queue& queue, const ops::GatedUp& op) {
-    const ops::Streams& streams = op.streams;
+  static void enqueue(Queue& queue, const ops::HyperUp& op) {
+    const ops::HyperState& streams = op.hyper;
     const int teams = streams.count * kElements, local_bytes = streams.tokens * (streams.rank + teams) * 4;
     launch(queue, {streams.hidden / kElements, 1, teams * kLanes, local_bytes}, GatedUpKernel{op});
   }
 };
 
 template <class Type>
-void gated_down(Queue& queue, const ops::GatedDown& op) {
+void gated_down(Queue& queue, const ops::HyperDown& op) {
   if (op.accumulators == 4)
     (op.staged ? GatedDownKernel<Type, 4, true>::enqueue : GatedDownKernel<Type, 4, false>::enqueue)(queue, op);
   else

@@ -101,12 +101,12 @@ template <class Type>
 struct TileGatedDownKernel {
   using Block = GatedTile<Type>;
   static constexpr int kMaxThreads = 512;  // more than are launched, which leaves registers for a second block
-  ops::TileGatedDown op;
+  ops::HyperDownGemm op;
 
   STRATA_DEVICE void operator()(Item item) const {
     item.await_previous_kernel();
-    const ops::Streams& streams = op.streams;
-    const int slices = slices_of(streams), slice = item.block_x() % slices, start = slice * ops::kGatedSlice;
+    const ops::HyperState& streams = op.hyper;
+    const int slices = slices_of(streams), slice = item.block_x() % slices, start = slice * ops::kHyperSlice;
     const int first = item.block_x() / slices * Block::kSide, rows = op.matrices[0].rows + op.matrices[1].rows - first;
     const size_t bytes = row_bytes<Type>(op.input.width), stride = streams.rank + streams.count;
     const auto weights_of = [&](int line) {
@@ -115,7 +115,7 @@ struct TileGatedDownKernel {
     };
     Block block;
     block.add(item, op.input, streams.tokens, weights_of, rows, start,
-              lesser(start + ops::kGatedSlice, op.input.width));
+              lesser(start + ops::kHyperSlice, op.input.width));
 
     const int tokens = streams.tokens - item.block_y() * Block::kSide, token_stride = slices * stride;
     float* const out = streams.partials + (size_t(item.block_y()) * Block::kSide * slices + slice) * stride + first;
@@ -124,10 +124,9 @@ struct TileGatedDownKernel {
     });
   }
 
-  static void enqueue(Queue& queue, const ops::TileGatedDown& op) {
-    const int blocks = divide_up(op.matrices[0].rows + op.matrices[1].rows, Block::kSide) * slices_of(op.streams);
-    launch(queue,
-           {blocks, divide_up(op.streams.tokens, Block::kSide), Block::kThreads, 2 * sizeof(typename Block::Step)},
+  static void enqueue(Queue& queue, const ops::HyperDownGemm& op) {
+    const int blocks = divide_up(op.matrices[0].rows + op.matrices[1].rows, Block::kSide) * slices_of(op.hyper);
+    launch(queue, {blocks, divide_up(op.hyper.tokens, Block::kSide), Block::kThreads, 2 * sizeof(typename Block::Step)},
            TileGatedDownKernel{op});
   }
 };
@@ -139,11 +138,11 @@ struct TileGatedUpKernel {
   static constexpr int kMaxThreads = 512, kElements = ops::kActivationBlock;
   using Gates = uint16_t[Block::kSide][Block::kSide + 8];
   static_assert(ops::kTileStreams * kElements == Block::kSide && sizeof(Gates) <= 2 * sizeof(typename Block::Step));
-  ops::TileGatedUp op;
+  ops::HyperUpGemm op;
 
   STRATA_DEVICE void operator()(Item item) const {
     item.await_previous_kernel();
-    const int count = op.streams.count, hidden = op.streams.hidden, rank = op.streams.rank, tokens = op.streams.tokens;
+    const int count = op.hyper.count, hidden = op.hyper.hidden, rank = op.hyper.rank, tokens = op.hyper.tokens;
     const int first = item.block_x() * kElements, start = item.block_y() * Block::kSide;
     const auto weights_of = [&](int line) {
       return op.weights + size_t(line / kElements * hidden + first + line % kElements) * row_bytes<Type>(rank);
@@ -183,10 +182,9 @@ struct TileGatedUpKernel {
     }
   }
 
-  static void enqueue(Queue& queue, const ops::TileGatedUp& op) {
-    const int blocks = op.streams.hidden / kElements;
-    launch(queue,
-           {blocks, divide_up(op.streams.tokens, Block::kSide), Block::kThreads, 2 * sizeof(typename Block::Step)},
+  static void enqueue(Queue& queue, const ops::HyperUpGemm& op) {
+    const int blocks = op.hyper.hidden / kElements;
+    launch(queue, {blocks, divide_up(op.hyper.tokens, Block::kSide), Block::kThreads, 2 * sizeof(typename Block::Step)},
            TileGatedUpKernel{op});
   }
 };

@@ -6,7 +6,7 @@
 namespace strata {
 
 // Brings the eight elements from `at` on, in `stored`, to local memory.
-STRATA_DEVICE void stage_run(Item item, const ops::Stored& stored, size_t at, void* local) {
+STRATA_DEVICE void stage_run(Item item, const ops::KvTensor& stored, size_t at, void* local) {
   if (!stored.scales) return item.stage(local, stored.elements + 2 * at);
   const auto codes = as<Words<2>>(stored.elements + at);
   const float scale = from_half(stored.scales[at / ops::kActivationBlock]);
@@ -18,7 +18,7 @@ STRATA_DEVICE void stage_run(Item item, const ops::Stored& stored, size_t at, vo
 }
 
 // Eight neighbouring lanes store one block in 8 bits. The whole sub-group must call.
-STRATA_DEVICE void store_codes(Item item, const ops::Stored& stored, size_t at, const Quad& values, bool active) {
+STRATA_DEVICE void store_codes(Item item, const ops::KvTensor& stored, size_t at, const Quad& values, bool active) {
   const QuadCodes quad = quantise_quad(item, values);
   if (!active) return;
   as<uint32_t>(stored.elements + at) = quad.codes;

@@ -10,21 +10,22 @@ namespace strata {
 struct NormaliseKernel {
   static constexpr int kMaxThreads = 512;
   static constexpr int kPartials = kMaxThreads / kSubgroup;
-  ops::Normalise op;
+  ops::RmsNorm op;
 
   STRATA_DEVICE void operator()(Item item) const {
     const int token = item.block_x(), width = op.out.width, quads = width / 4;
     Quad* const gained = &as<Quad>(item.local_memory());  // [quads]; a thread touches only its own
     Quad* const residual = &as<Quad>(op.residual + size_t(token) * width);
 
-    for (int quad = item.thread(); quad < quads; quad += kMaxThreads) item.stage(gained + quad, op.gain + 4 * quad);
+    for (int quad = item.thread(); quad < quads; quad += kMaxThreads)
+      item.stage(gained + quad, op.norm_weight + 4 * quad);
     item.await_previous_kernel();
     item.await_staged();
 
     float squares = 0;
     for (int quad = item.thread(); quad < quads; quad += kMaxThreads) {
       Quad value = residual[quad];
-      add_scaled(value, 1, sum_terms(op.terms, token, 4 * quad, width));
+      add_scaled(value, 1, sum_terms(op.sum, token, 4 * quad, width));
       residual[quad] = value;
       weigh(value, gained[quad], squares);
     }
@@ -39,7 +40,7 @@ struct NormaliseKernel {
     }
   }
 
-  static void enqueue(Queue& queue, const ops::Normalise& op) {
+  static void enqueue(Queue& queue, const ops::RmsNorm& op) {
     launch(queue, {op.tokens, 1, kMaxThreads, (op.out.width + kPartials) * 4}, NormaliseKernel{op});
   }
 };

@@ -37,7 +37,7 @@ struct QuantisedRows {
     }
   }
 
-  STRATA_DEVICE void operator()(Item item, const ops::Product& op, const Window<Tokens>& tile) const {
+  STRATA_DEVICE void operator()(Item item, const ops::Gemv& op, const Window<Tokens>& tile) const {
     const uint32_t subgroup = uint32_t(item.thread()) / kSubgroup, lane = item.thread() & (op.lanes - 1);
     const int first_row = tile.first_row + subgroup * subgroup_rows;
     const int own_row = (uint32_t(item.thread()) % kSubgroup >> lane_bits) * kRows;  // among the sub-group's
@@ -96,7 +96,7 @@ struct QuantisedRows {
     }
   }
 
-  static void enqueue(Queue& queue, const ops::Product& op) {
+  static void enqueue(Queue& queue, const ops::Gemv& op) {
     const int units = op.input.width / kUnitWeights, stride = unit_bytes<Type>(units),
               subgroups = op.threads / kSubgroup;
     const int subgroup_rows = kSubgroup / op.lanes * kRows;

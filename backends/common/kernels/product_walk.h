@@ -18,12 +18,12 @@ struct RowTile {
 
 class RowTiles {
  public:
-  RowTiles(const ops::Product& op, int rows) : rows_(rows) {
+  RowTiles(const ops::Gemv& op, int rows) : rows_(rows) {
     for (int i = 0, tiles = 0; i < 3; ++i) ends_[i] = tiles += divide_up(op.matrices[i].rows, rows);
   }
   int count() const { return ends_[2]; }
 
-  STRATA_DEVICE RowTile find(const ops::Product& op, int index) const {
+  STRATA_DEVICE RowTile find(const ops::Gemv& op, int index) const {
     RowTile tile{op.matrices[0], index * rows_, 0};
 #pragma unroll
     for (int i = 1; i < 3; ++i) {
@@ -38,9 +38,9 @@ class RowTiles {
   int ends_[3];  // of each matrix's tiles
 };
 
-STRATA_DEVICE bool pulls_instead(Item item, const ops::Product& op) {
-  if (item.block_x() >= op.meanwhile.blocks) return false;
-  if (item.block_y() == 0) pull_misses(item, op.meanwhile, item.block_x());
+STRATA_DEVICE bool pulls_instead(Item item, const ops::Gemv& op) {
+  if (item.block_x() >= op.fetch.blocks) return false;
+  if (item.block_y() == 0) pull_misses(item, op.fetch, item.block_x());
   return true;
 }
 
@@ -55,7 +55,7 @@ struct Window {
   int input[Tokens];
   int output[Tokens];
 
-  STRATA_DEVICE void store(const ops::Product& op, int token, int row, float value) const {
+  STRATA_DEVICE void store(const ops::Gemv& op, int token, int row, float value) const {
     if (row < rows) op.out[size_t(output[token]) * op.out_stride + first_column + row] = value;
   }
 };
@@ -65,7 +65,7 @@ template <class Rows>
 struct ProductKernel {
   static constexpr int kMaxThreads = 256;
   static constexpr int kTokens = Rows::kTokens;
-  ops::Product op;
+  ops::Gemv op;
   Rows rows;
   RowTiles tiles;
   int windows;
@@ -74,10 +74,10 @@ struct ProductKernel {
   uint64_t input_reciprocal = (uint64_t(1) << kReciprocalBits) / op.pairs_per_input + 1;
 
   STRATA_DEVICE void operator()(Item item) const {
-    if (!op.settled || item.block_x() < op.meanwhile.blocks) item.await_previous_kernel();
+    if (!op.prefetches || item.block_x() < op.fetch.blocks) item.await_previous_kernel();
     if (pulls_instead(item, op)) return;
 
-    const auto [matrix, first_row, first_column] = tiles.find(op, item.block_x() - op.meanwhile.blocks);
+    const auto [matrix, first_row, first_column] = tiles.find(op, item.block_x() - op.fetch.blocks);
     Window<kTokens> tile{nullptr, matrix.rows, first_row, first_column};
     for (int window = item.block_y(); window < windows; window += item.blocks_y()) {
       if (!take_window(tile, matrix, window)) break;
@@ -108,23 +108,23 @@ struct ProductKernel {
 };
 
 template <class Rows>
-void launch_product(Queue& queue, const ops::Product& op, const Rows& rows, int local_bytes) {
+void launch_product(Queue& queue, const ops::Gemv& op, const Rows& rows, int local_bytes) {
   // A prompt's wave has far fewer groups than it might, so blocks loop over them rather than start in vain.
   constexpr int kMostWindowsAtOnce = 80;
   const RowTiles tiles(op, rows.tile_rows);
   const int windows = op.groups.words ? op.groups.limit : divide_up(op.tokens, Rows::kTokens);
-  launch(queue, {op.meanwhile.blocks + tiles.count(), lesser(windows, kMostWindowsAtOnce), op.threads, local_bytes},
+  launch(queue, {op.fetch.blocks + tiles.count(), lesser(windows, kMostWindowsAtOnce), op.threads, local_bytes},
          ProductKernel<Rows>{op, rows, tiles, windows});
 }
 
 // Registers go by the number of accumulators, so narrow windows get kernels of their own. All sum in one order.
 template <template <class, int> class Rows, class Type>
-void launch_for_window(Queue& queue, const ops::Product& op) {
+void launch_for_window(Queue& queue, const ops::Gemv& op) {
   const int tokens = op.groups.words ? op.groups.capacity : op.tokens;
   if (tokens == 1) return Rows<Type, 1>::enqueue(queue, op);
   if (tokens == 2) return Rows<Type, 2>::enqueue(queue, op);
   if (tokens <= 4) return Rows<Type, 4>::enqueue(queue, op);
-  Rows<Type, ops::kMaxWindow>::enqueue(queue, op);
+  Rows<Type, ops::kMaxGemvTokens>::enqueue(queue, op);
 }
 
 }  // namespace strata

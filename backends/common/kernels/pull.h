@@ -53,14 +53,14 @@ STRATA_DEVICE void pull_misses(Item item, const ops::Misses& misses, int block) 
 
 struct PullKernel {
   static constexpr int kMaxThreads = 256;
-  ops::Pull op;
+  ops::Fetch op;
 
   STRATA_DEVICE void operator()(Item item) const {
     item.await_previous_kernel();
     pull_misses(item, op.misses, item.block_x());
   }
 
-  static void enqueue(Queue& queue, const ops::Pull& op) {
+  static void enqueue(Queue& queue, const ops::Fetch& op) {
     launch(queue, {op.misses.blocks, 1, kMaxThreads}, PullKernel{op});
   }
 };

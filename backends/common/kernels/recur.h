@@ -11,7 +11,7 @@
 namespace strata {
 
 // Eight lanes turn one head's `values` into its part of the output. The whole sub-group must call.
-STRATA_DEVICE void gate_head(Item item, const ops::Recur& op, int token, int head, const Quad* values,
+STRATA_DEVICE void gate_head(Item item, const ops::DeltaRule& op, int token, int head, const Quad* values,
                              const Quad* gates, const Quad* gain, bool active) {
   constexpr int kBlocks = ops::kMaxDeltaSize / ops::kActivationBlock;
   const int lane = item.thread() % kQuadsInBlock, quads = op.size / 4;
@@ -37,8 +37,8 @@ STRATA_DEVICE void gate_head(Item item, const ops::Recur& op, int token, int hea
 
 struct RecurKernel {
   static constexpr int kLanes = 4, kMaxThreads = kLanes * ops::kMaxDeltaSize;
-  static constexpr int kQuads = ops::kMaxDeltaSize / 4, kLaneQuads = kQuads / kLanes, kTokens = ops::kMaxWindow;
-  ops::Recur op;
+  static constexpr int kQuads = ops::kMaxDeltaSize / 4, kLaneQuads = kQuads / kLanes, kTokens = ops::kMaxGemvTokens;
+  ops::DeltaRule op;
 
   struct Staged {
     Quad query[kQuads], key[kQuads], gates[kQuads];
@@ -91,7 +91,7 @@ struct RecurKernel {
 #pragma unroll
     for (int i = 0; i < kLaneQuads; ++i)
       state[i] = *op.position && 4 * i * kLanes < op.size ? stored[i * kLanes] : Quad{};
-    if (4 * item.thread() < op.size) item.stage(local.gain + item.thread(), op.gain + 4 * item.thread());
+    if (4 * item.thread() < op.size) item.stage(local.gain + item.thread(), op.norm_weight + 4 * item.thread());
     item.await_previous_kernel();
 
     for (int start = 0; start < op.tokens; start += kTokens) {
@@ -122,7 +122,7 @@ struct RecurKernel {
       if (4 * i * kLanes < op.size) stored[i * kLanes] = state[i];
   }
 
-  static void enqueue(Queue& queue, const ops::Recur& op) {
+  static void enqueue(Queue& queue, const ops::DeltaRule& op) {
     launch(queue, {op.heads, 1, kLanes * op.size, sizeof(Local)}, RecurKernel{op});
   }
 };

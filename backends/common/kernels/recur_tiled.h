@@ -33,7 +33,7 @@ struct DeltaRuns {
   };
   static_assert(sizeof(Pair) == ops::kDeltaKeyBytes && sizeof(Mixing) == ops::kDeltaHeadBytes);
 
-  ops::Recur op;
+  ops::DeltaRule op;
   uint8_t* scratch;
 
   STRATA_DEVICE uint8_t* of_run(size_t run) const {
@@ -248,7 +248,7 @@ struct WalkRunsKernel : DeltaRuns {
 
 struct GateHeadsKernel {
   static constexpr int kMaxThreads = 128, kHeads = kMaxThreads / kQuadsInBlock;
-  ops::Recur op;
+  ops::DeltaRule op;
   const float* values;
 
   STRATA_DEVICE void operator()(Item item) const {
@@ -256,16 +256,16 @@ struct GateHeadsKernel {
     const int row = item.block_x() * kHeads + item.thread() / kQuadsInBlock, token = row / op.heads,
               head = row % op.heads;
     gate_head(item, op, token, head, &as<Quad>(values + size_t(row) * op.size),
-              &as<Quad>(DeltaInputs(op, token, head).gates), &as<Quad>(op.gain), token < op.tokens);
+              &as<Quad>(DeltaInputs(op, token, head).gates), &as<Quad>(op.norm_weight), token < op.tokens);
   }
 };
 
-inline void tile_recur(Queue& queue, const ops::TileRecur& tiled) {
+inline void tile_recur(Queue& queue, const ops::ChunkedDeltaRule& tiled) {
   using Prepare = PrepareRunsKernel;
   using Walk = WalkRunsKernel;
   using Gate = GateHeadsKernel;
   static_assert(sizeof(Walk::Local) <= kMaxLocalBytes);
-  const ops::Recur& op = tiled.recur;
+  const ops::DeltaRule& op = tiled.recur;
   const DeltaRuns runs{op, tiled.scratch};
   launch(queue, {op.key_heads, divide_up(op.tokens, ops::kDeltaRun), Prepare::kMaxThreads, sizeof(Prepare::Local)},
          Prepare{runs});

@@ -10,7 +10,7 @@ namespace strata {
 struct ResolveKernel {
   static constexpr int kMaxThreads = ops::kHistory;
   static constexpr int kSubgroups = kMaxThreads / kSubgroup;
-  ops::Resolve op;
+  ops::CacheLookup op;
 
   // A slot's key above its number, so that the least goes first.
   using Victim = uint64_t;
@@ -25,7 +25,7 @@ struct ResolveKernel {
   };
   struct Expert : Bucket {
     int nth_missing;  // not about this expert: entry n lists the nth miss found
-    int worth;        // its votes, until it is looked up
+    int score;        // its votes, until it is looked up
   };
 
   STRATA_DEVICE void operator()(Item item) const {
@@ -36,15 +36,15 @@ struct ResolveKernel {
 
     // The vote needs nothing of this token's, so it is taken while the router still runs.
     const uint32_t now = *op.pool.clock + 1;
-    const uint32_t fraction = op.share.fraction ? *op.share.fraction : 0;
+    const uint32_t fraction = op.split.fraction ? *op.split.fraction : 0;
     const RememberedToken token(item, op);
     if (item.thread() == 0) tally.groups = tally.hits = tally.misses = tally.evictions = tally.cut_expert = 0;
     for (int e = own_first; e < op.last; e += kMaxThreads) {
-      experts[e].uses = experts[e].worth = 0;
+      experts[e].uses = experts[e].score = 0;
       experts[e].slot = op.pool.slot_of[op.layer * op.experts + e];
     }
     for (int e = item.thread(); e < op.experts; e += kMaxThreads) is_newest[e] = false;
-    token.vote(item, op, tally.ballot, [&](int e, uint32_t votes) { item.add_local(&experts[e].worth, votes); });
+    token.vote(item, op, tally.ballot, [&](int e, uint32_t votes) { item.add_local(&experts[e].score, votes); });
     item.await_previous_kernel();
 
     // The bytes are counted up through their words, since a token may name an expert twice.
@@ -58,19 +58,19 @@ struct ResolveKernel {
     for (int e = own_first; e < op.last; e += kMaxThreads) look_up(item, tally, experts, e, now);
     if (op.last == op.experts) token.grow_older(item, op, is_newest);  // so that every wave sees the same vote
     item.barrier();
-    const Division division = divide_misses(op.share, fraction, tally.misses);
+    const Division division = divide_misses(op.split, fraction, tally.misses);
     if (division.amount) hand_over(item, tally, experts, division.whole);
     if (tally.misses) {
       choose_victims(item, tally, tally.misses - division.whole, now);
       admit_misses(item, tally, experts, now);
     }
 
-    const ops::Handover& handover = op.share.handover;
+    const ops::OffloadJob& handover = op.split.job;
     for (int pair = item.thread(); pair < op.pairs; pair += kMaxThreads) {
       const int e = op.ids[pair];
       const bool is_chosen = e >= op.first && e < op.last, is_kept = is_chosen && experts[e].uses;
       if (is_kept) experts[e].add(item, op.groups, pair);
-      if (!op.share.fraction) continue;
+      if (!op.split.fraction) continue;
       handover.whole[pair] = is_chosen && !is_kept ? e : -1;
       handover.begun[pair] = is_chosen && (!is_kept || (division.cut_off && e == tally.cut_expert)) ? e : -1;
     }
@@ -80,7 +80,7 @@ struct ResolveKernel {
       op.misses[0] = tally.misses - division.whole;
       *op.pool.clock = now;
     }
-    if (const int i = item.thread(); op.share.fraction && i < ops::kSummaryWords)
+    if (const int i = item.thread(); op.split.fraction && i < ops::kSummaryWords)
       handover.summary[i] = i == ops::kAmount   ? division.amount
                             : i == ops::kCutOff ? division.cut_off
                                                 : tally.cut_expert;
@@ -91,9 +91,9 @@ struct ResolveKernel {
 
   STRATA_DEVICE void look_up(Item item, Tally& tally, Expert* experts, int e, uint32_t now) const {
     const int uses = experts[e].uses, slot = experts[e].slot;
-    const uint32_t votes = experts[e].worth + (uses ? votes_after(op, tally.ballot.likenesses) : 0);
-    const uint32_t worth = experts[e].worth = learn(op, e, uses) + forecast(votes, tally.ballot.cast);
-    if (slot >= 0) op.pool.worth[slot] = worth;
+    const uint32_t votes = experts[e].score + (uses ? votes_after(op, tally.ballot.likenesses) : 0);
+    const uint32_t score = experts[e].score = learn(op, e, uses) + forecast(votes, tally.ballot.cast);
+    if (slot >= 0) op.pool.score[slot] = score;
     if (!uses) return;
     if (slot >= 0) {
       op.pool.last_used[slot] = now;
@@ -104,11 +104,11 @@ struct ResolveKernel {
     }
   }
 
-  // The `whole` misses of least worth lose their uses here, and the next is the one to cut.
+  // The `whole` misses of least score lose their uses here, and the next is the one to cut.
   STRATA_DEVICE void hand_over(Item item, Tally& tally, Expert* experts, int whole) const {
     const auto key = [&](int miss) {
       const int e = experts[miss].nth_missing;
-      return uint64_t(uint32_t(experts[e].worth)) << 32 | e;
+      return uint64_t(uint32_t(experts[e].score)) << 32 | e;
     };
     for (int miss = item.thread(); miss < tally.misses; miss += kMaxThreads) {
       int rank = 0;
@@ -160,13 +160,13 @@ struct ResolveKernel {
         rank += experts[other].nth_missing < e && experts[experts[other].nth_missing].uses;
       op.misses[1 + 2 * rank] = e;
       experts[e].slot = op.misses[2 + 2 * rank];
-      if (admit(op, e, experts[e].slot, experts[e].worth, now)) item.add_local(&tally.evictions, 1);
+      if (admit(op, e, experts[e].slot, experts[e].score, now)) item.add_local(&tally.evictions, 1);
       experts[e].open_groups(item, op.groups, &tally.groups);
     }
     item.barrier();
   }
 
-  static void enqueue(Queue& queue, const ops::Resolve& op) {
+  static void enqueue(Queue& queue, const ops::CacheLookup& op) {
     const int local_bytes = sizeof(Tally) + op.experts * sizeof(Expert) + 4 * divide_up(op.experts, 4);
     launch(queue, {1, 1, kMaxThreads, local_bytes}, ResolveKernel{op});
   }

@@ -40,7 +40,7 @@ class RingBatch {
   // A piece is long enough to pay for its call to the driver, and short enough that the link starts soon.
   static constexpr int64_t kPieceBytes = 1 << 19;
 
-  RingBatch(Queue& queue, const ops::PullThroughRing& op) : queue_(queue), op_(op) {}
+  RingBatch(Queue& queue, const ops::FetchThroughRing& op) : queue_(queue), op_(op) {}
 
   void add(uint8_t* target, const uint8_t* source, int64_t bytes) {
     if (used_ + bytes > op_.ring_bytes) {
@@ -88,12 +88,12 @@ class RingBatch {
   static int64_t whole_lines(int64_t bytes) { return (bytes + 63) / 64 * 64; }
 
   Queue& queue_;
-  const ops::PullThroughRing& op_;
+  const ops::FetchThroughRing& op_;
   std::deque<Piece> pieces_;
   int64_t used_ = 0;
 };
 
-inline void pull_through_ring(Queue& queue, const ops::PullThroughRing& op) {
+inline void pull_through_ring(Queue& queue, const ops::FetchThroughRing& op) {
   queue.synchronise();  // the list is complete, and nothing still reads the ring
   RingBatch batch(queue, op);
   const int32_t* words = op.misses.words;

@@ -10,21 +10,21 @@ struct RotateKernel {
   static constexpr int kMaxThreads = 128;
   static constexpr int kHeadsInBlock = kMaxThreads / kSubgroup;
   static constexpr int kLanePairs = ops::kMaxHeadSize / 2 / kSubgroup;
-  ops::Rotate op;
+  ops::Rope op;
 
   struct alignas(8) Pair {
     float first, second;
   };
 
   STRATA_DEVICE void operator()(Item item) const {
-    const ops::KeyValues& memory = op.memory;
+    const ops::KvCache& memory = op.kv;
     const int size = memory.head_size, lane = item.thread() % kSubgroup, all_heads = op.heads + 2 * memory.kv_heads;
     const int token = item.block_y(), position = *op.position + token;
     const int head = item.block_x() * kHeadsInBlock + item.thread() / kSubgroup;
     const bool is_query = head < op.heads, is_value = head >= op.heads + memory.kv_heads;
     const int pairs = head < all_heads ? size / 2 : 0;
     const int turning = (size - op.unrotated) / 2;
-    const float* const gain = is_query ? op.query_gain : is_value ? nullptr : op.key_gain;
+    const float* const gain = is_query ? op.query_norm : is_value ? nullptr : op.key_norm;
 
     // Elements that do not turn are paired too, and turned by nothing.
     const auto first_of = [&](int pair) { return op.interleaved ? 2 * pair : pair < turning ? pair : pair + turning; };
@@ -38,7 +38,7 @@ struct RotateKernel {
     for (int i = 0; i < kLanePairs; ++i) {
       const int pair = lane + i * kSubgroup;
       turns[i] =
-          pair < turning && !is_value ? as<Pair>(op.turns + 2 * (size_t(position) * turning + pair)) : Pair{1, 0};
+          pair < turning && !is_value ? as<Pair>(op.cos_sin + 2 * (size_t(position) * turning + pair)) : Pair{1, 0};
       gains[i] = pair < pairs && gain ? load(gain, pair) : Pair{1, 1};
       x[i] = pair < pairs && op.biases ? load(op.biases + head * size, pair) : Pair{};
     }
@@ -59,7 +59,7 @@ struct RotateKernel {
 
     const int kv_head = head - op.heads - (is_value ? memory.kv_heads : 0);
     const int64_t stored_at = (int64_t(kv_head) * memory.capacity + position) * size;
-    const ops::Stored stored = is_value ? memory.values : memory.keys;
+    const ops::KvTensor stored = is_value ? memory.values : memory.keys;
     float* const unrounded = &as<float>(item.local_memory()) + item.thread() / kSubgroup * size;
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
@@ -87,9 +87,9 @@ struct RotateKernel {
     }
   }
 
-  static void enqueue(Queue& queue, const ops::Rotate& op) {
-    const int blocks = divide_up(op.heads + 2 * op.memory.kv_heads, kHeadsInBlock);
-    launch(queue, {blocks, op.tokens, kMaxThreads, op.memory.keys.scales ? kHeadsInBlock * op.memory.head_size * 4 : 0},
+  static void enqueue(Queue& queue, const ops::Rope& op) {
+    const int blocks = divide_up(op.heads + 2 * op.kv.kv_heads, kHeadsInBlock);
+    launch(queue, {blocks, op.tokens, kMaxThreads, op.kv.keys.scales ? kHeadsInBlock * op.kv.head_size * 4 : 0},
            RotateKernel{op});
   }
 };

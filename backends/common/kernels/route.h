@@ -9,7 +9,7 @@ namespace strata {
 
 struct RouteKernel {
   static constexpr int kMaxThreads = 256, kTeams = 64, kTeamLanes = kMaxThreads / kTeams;
-  ops::Route op;
+  ops::TopK op;
 
   // Unsigned integers in the order of the floats, with NaN at 0 and the two zeros equal.
   static STRATA_DEVICE uint32_t ordered(float logit) {
@@ -77,7 +77,7 @@ struct RouteKernel {
     }
   }
 
-  static void enqueue(Queue& queue, const ops::Route& op) {
+  static void enqueue(Queue& queue, const ops::TopK& op) {
     launch(queue, {op.tokens, 1, kMaxThreads, int(sizeof(Heats) + op.experts * sizeof(Candidate)) + 4 * op.top_k},
            RouteKernel{op});
   }

@@ -33,7 +33,7 @@ struct Bucket {
 
 struct SortKernel {
   static constexpr int kMaxThreads = 256;
-  ops::Sort op;
+  ops::SortByExpert op;
 
   // Local memory. A Bucket for each expert follows it.
   struct Tally {
@@ -69,7 +69,7 @@ struct SortKernel {
     if (item.thread() == kMaxThreads - 1 && op.statistics) op.statistics[ops::kHits] += tally.chosen;
   }
 
-  static void enqueue(Queue& queue, const ops::Sort& op) {
+  static void enqueue(Queue& queue, const ops::SortByExpert& op) {
     launch(queue, {1, 1, kMaxThreads, int(sizeof(Tally) + op.experts * sizeof(Bucket))}, SortKernel{op});
   }
 };

@@ -8,7 +8,7 @@
 namespace strata {
 
 // Elements [first, first + 4) of a token's sum.
-STRATA_DEVICE Quad sum_terms(const ops::Terms& terms, int token, int first, int width) {
+STRATA_DEVICE Quad sum_terms(const ops::WeightedSum& terms, int token, int first, int width) {
   Quad sum{};
   const size_t base = size_t(token) * terms.count;
   if (terms.experts || terms.biases || width % 4) {

@@ -90,7 +90,7 @@ struct TileProductKernel {
   static constexpr int kMaxThreads = Columns::kMaxThreads, kTokens = Columns::kTokens;
   static_assert(sizeof(Local) <= kMaxLocalBytes);
 
-  ops::Product op;
+  ops::Gemv op;
   RowTiles tiles;
   int stride;  // bytes from row to row
 
@@ -98,7 +98,7 @@ struct TileProductKernel {
     item.await_previous_kernel();
     if (pulls_instead(item, op)) return;
     Local& local = as<Local>(item.local_memory());
-    const RowTile tile = tiles.find(op, item.block_x() - op.meanwhile.blocks);
+    const RowTile tile = tiles.find(op, item.block_x() - op.fetch.blocks);
     const int window = item.block_y();
     const int32_t* const group = op.groups.words ? op.groups.words + 1 + window * op.groups.stride : nullptr;
     if (group && window >= op.groups.words[0]) return;
@@ -118,19 +118,19 @@ struct TileProductKernel {
     sums.store(item, op.out, local.places, rows.count, count);
   }
 
-  static void enqueue(Queue& queue, const ops::Product& op, int stride) {
+  static void enqueue(Queue& queue, const ops::Gemv& op, int stride) {
     const RowTiles tiles(op, Sums::kRows);
     const int windows = op.groups.words ? op.groups.limit : divide_up(op.tokens, kTokens);
-    launch(queue, {op.meanwhile.blocks + tiles.count(), windows, Sums::kThreads, sizeof(Local)},
+    launch(queue, {op.fetch.blocks + tiles.count(), windows, Sums::kThreads, sizeof(Local)},
            TileProductKernel{op, tiles, stride});
   }
 };
 
 template <template <class, int> class Columns, class Type>
-void launch_tiles(Queue& queue, const ops::TileProduct& op) {
-  const int stride = row_bytes<Type>(op.product.input.width);
-  if (op.is_short) return TileProductKernel<Columns<Type, ops::kShortTileTokens>>::enqueue(queue, op.product, stride);
-  TileProductKernel<Columns<Type, ops::kTileTokens>>::enqueue(queue, op.product, stride);
+void launch_tiles(Queue& queue, const ops::Gemm& op) {
+  const int stride = row_bytes<Type>(op.gemv.input.width);
+  if (op.is_short) return TileProductKernel<Columns<Type, ops::kShortTileTokens>>::enqueue(queue, op.gemv, stride);
+  TileProductKernel<Columns<Type, ops::kTileTokens>>::enqueue(queue, op.gemv, stride);
 }
 
 }  // namespace strata

@@ -45,9 +45,9 @@ void list_entries(std::vector<Entry>& entries) {
       shared<ConvolveKernel>(),
       shared<RecurKernel>(),
       shared<ScoreGroupsKernel>(),
-      entry<ops::TileRecur, tile_recur>("shared"),
-      entry<ops::TileAttend, tile_attend>("shared"),
-      entry<ops::PullThroughRing, pull_through_ring>("host", true),
+      entry<ops::ChunkedDeltaRule, tile_recur>("shared"),
+      entry<ops::FlashAttention, tile_attend>("shared"),
+      entry<ops::FetchThroughRing, pull_through_ring>("host", true),
   };
   add_team_entries<TeamKernel>(entries, "shared");
 }

@@ -9,6 +9,7 @@
 #include "library.h"
 #include "teams/exchange.h"
 #include "teams/indexer.h"
+#include "teams/rows.h"
 #include "teams/streams.h"
 
 namespace strata {
@@ -22,8 +23,8 @@ void add_entries(std::vector<Entry>& entries, const char* name) {
 template <template <class> class Runner>
 void add_team_entries(std::vector<Entry>& entries, const char* name) {
   using namespace ops;
-  add_entries<Runner, Receive, Deliver>(entries, name);
-  add_entries<Runner, IndexTokens, SelectGroups, GatedLow, Recall, PairNorms>(entries, name);
+  add_entries<Runner, Add, Gather, CopyIn, CopyOut>(entries, name);
+  add_entries<Runner, IndexTokens, SelectGroups, HyperActivate, NgramGate, MtpNorms>(entries, name);
 }
 
 }  // namespace strata

@@ -35,14 +35,14 @@ STRATA_DEVICE int64_t integer_at(const uint8_t* address, ops::Element element) {
 
 constexpr int runs_of_token(const ops::Strided& array) { return array.parts * divide_up(array.width, kExchangeRun); }
 
-constexpr int task_count(const ops::Receive& op) {
+constexpr int task_count(const ops::CopyIn& op) {
   int runs = 0;
   for (const ops::Strided& array : op.arrays) runs += runs_of_token(array);
   return op.tokens * runs;
 }
 
 template <class Team>
-STRATA_DEVICE void perform(const ops::Receive& op, Team team, int task) {
+STRATA_DEVICE void perform(const ops::CopyIn& op, Team team, int task) {
   constexpr uint32_t kNotANumber = 0x7FC00000;
   if (task == 0 && team.lane() == 0)
     for (int i = 0; i < ops::kMaxArrays; ++i) op.noted[i] = uint64_t(op.addresses[ops::kMaxArrays + i]);
@@ -74,14 +74,14 @@ STRATA_DEVICE void perform(const ops::Receive& op, Team team, int task) {
   }
 }
 
-constexpr int task_count(const ops::Deliver& op) {
+constexpr int task_count(const ops::CopyOut& op) {
   int runs = 0;
   for (const int words : op.words) runs += divide_up(words, kExchangeRun);
   return runs;
 }
 
 template <class Team>
-STRATA_DEVICE void perform(const ops::Deliver& op, Team team, int task) {
+STRATA_DEVICE void perform(const ops::CopyOut& op, Team team, int task) {
   int index = 0;
   while (task * kExchangeRun >= op.words[index]) task -= divide_up(op.words[index++], kExchangeRun);
   uint32_t* const target = reinterpret_cast<uint32_t*>(op.noted[index]);

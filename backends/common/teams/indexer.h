@@ -16,7 +16,7 @@ STRATA_DEVICE void normalise_and_turn(const ops::IndexTokens& op, Team team, Loa
   const float inverse = 1 / square_root(team.sum(squares) / float(size) + op.epsilon);
   const auto normalised = [&](int i) { return load(i) * inverse * gain[i]; };
 
-  const float* const turns = op.turns + size_t(position) * op.rotated;
+  const float* const turns = op.cos_sin + size_t(position) * op.rotated;
   for (int i = team.lane(); i < pairs; i += Team::kLanes) {
     const float a = normalised(i), b = normalised(pairs + i), cosine = turns[2 * i], sine = turns[2 * i + 1];
     out[i] = multiply_add(a, cosine, -b * sine);
@@ -33,7 +33,7 @@ STRATA_DEVICE void perform(const ops::IndexTokens& op, Team team, int task) {
   const int size = index.size, origin = *op.position, position = origin + task / (index.heads + 1);
   float* const row = op.projected + size_t(task) * size;
   if (task % (index.heads + 1) < index.heads)
-    return normalise_and_turn(op, team, [&](int i) { return row[i]; }, op.query_gain, position, row);
+    return normalise_and_turn(op, team, [&](int i) { return row[i]; }, op.query_norm, position, row);
 
   for (int i = team.lane(); i < size; i += Team::kLanes) index.keys[size_t(position) * size + i] = to_half(row[i]);
   if ((position + 1) % index.group_size) return;
@@ -46,7 +46,7 @@ STRATA_DEVICE void perform(const ops::IndexTokens& op, Team team, int task) {
                                    : to_half(row[(at - position) * (index.heads + 1) * size + i]));
     return sum / float(index.group_size);
   };
-  normalise_and_turn(op, team, mean, op.key_gain, first, index.pooled + size_t(first / index.group_size) * size);
+  normalise_and_turn(op, team, mean, op.key_norm, first, index.pooled + size_t(first / index.group_size) * size);
 }
 
 constexpr int task_count(const ops::SelectGroups& op) { return op.scored.tokens; }

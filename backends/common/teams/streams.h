@@ -6,15 +6,15 @@
 
 namespace strata {
 
-constexpr int task_count(const ops::GatedLow& op) { return op.streams.tokens; }
+constexpr int task_count(const ops::HyperActivate& op) { return op.hyper.tokens; }
 
 template <class Team>
-STRATA_DEVICE void perform(const ops::GatedLow& op, Team team, size_t token) {
-  const int rank = op.streams.rank, count = op.streams.count, width = rank + (op.injection ? count : 0);
+STRATA_DEVICE void perform(const ops::HyperActivate& op, Team team, size_t token) {
+  const int rank = op.hyper.rank, count = op.hyper.count, width = rank + (op.injection ? count : 0);
   for (int i = team.lane(); i < width; i += Team::kLanes) {
     float sum = 0;
     for (int slice = 0; slice < op.slices; ++slice)
-      sum += op.streams.partials[(token * op.slices + slice) * op.stride + i];
+      sum += op.hyper.partials[(token * op.slices + slice) * op.stride + i];
     const float mean = sum / float(count);
     if (i < rank)
       op.out[token * rank + i] = silu(mean);
@@ -23,11 +23,11 @@ STRATA_DEVICE void perform(const ops::GatedLow& op, Team team, size_t token) {
   }
 }
 
-constexpr int task_count(const ops::PairNorms& op) { return op.streams.tokens * op.streams.count; }
+constexpr int task_count(const ops::MtpNorms& op) { return op.hyper.tokens * op.hyper.count; }
 
 template <class Team>
-STRATA_DEVICE void perform(const ops::PairNorms& op, Team team, int task) {
-  const int hidden = op.streams.hidden, count = op.streams.count, token = task / count, stream = task % count;
+STRATA_DEVICE void perform(const ops::MtpNorms& op, Team team, int task) {
+  const int hidden = op.hyper.hidden, count = op.hyper.count, token = task / count, stream = task % count;
   const auto normalise = [&](const float* x, const float* gain, float* out) {
     float squares = 0;
     for (int i = team.lane(); x && i < hidden; i += Team::kLanes) squares = multiply_add(x[i], x[i], squares);
@@ -36,22 +36,22 @@ STRATA_DEVICE void perform(const ops::PairNorms& op, Team team, int task) {
   };
   const float* const before = *op.position ? op.before + stream * hidden : nullptr;
   float* const out = op.out + size_t(task) * 2 * hidden;
-  normalise(op.embedded + size_t(token) * hidden, op.embedded_gain, out);
-  normalise(token ? op.state + size_t(task - count) * hidden : before, op.state_gain + stream * hidden, out + hidden);
+  normalise(op.embedded + size_t(token) * hidden, op.embedding_norm, out);
+  normalise(token ? op.state + size_t(task - count) * hidden : before, op.state_norm + stream * hidden, out + hidden);
 }
 
-constexpr int task_count(const ops::Recall& op) { return op.streams.tokens * op.streams.count; }
+constexpr int task_count(const ops::NgramGate& op) { return op.hyper.tokens * op.hyper.count; }
 
 template <class Team>
-STRATA_DEVICE void perform(const ops::Recall& op, Team team, int task) {
-  const int hidden = op.streams.hidden, count = op.streams.count, stream = task % count;
+STRATA_DEVICE void perform(const ops::NgramGate& op, Team team, int task) {
+  const int hidden = op.hyper.hidden, count = op.hyper.count, stream = task % count;
   const float* const keys = op.recalled + size_t(task / count) * (count + 1) * hidden;
   const float *const key = keys + stream * hidden, *const value = keys + count * hidden;
   float* const state = op.state + size_t(task) * hidden;
 
   float dot = 0, key_squares = 0, state_squares = 0, value_squares = 0;
   for (int i = team.lane(); i < hidden; i += Team::kLanes) {
-    dot = multiply_add(key[i] * op.key_gain[stream * hidden + i], state[i] * op.state_gain[stream * hidden + i], dot);
+    dot = multiply_add(key[i] * op.key_norm[stream * hidden + i], state[i] * op.state_norm[stream * hidden + i], dot);
     key_squares = multiply_add(key[i], key[i], key_squares);
     state_squares = multiply_add(state[i], state[i], state_squares);
     value_squares = multiply_add(value[i], value[i], value_squares);
@@ -66,7 +66,7 @@ STRATA_DEVICE void perform(const ops::Recall& op, Team team, int task) {
   for (int i = team.lane(); i < hidden; i += Team::kLanes) {
     const float term = gate * value[i];
     state[i] += term;
-    op.streams.normalised[size_t(task) * hidden + i] = term * inverse * op.term_gain[stream * hidden + i];
+    op.hyper.normalised[size_t(task) * hidden + i] = term * inverse * op.output_norm[stream * hidden + i];
   }
 }
 

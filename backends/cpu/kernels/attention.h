@@ -7,8 +7,8 @@
 
 namespace strata {
 
-inline void rotate_head(const ops::Rotate& op, float* __restrict x, const float* gain, const float* __restrict turns) {
-  const int size = op.memory.head_size, pairs = (size - op.unrotated) / 2;
+inline void rotate_head(const ops::Rope& op, float* __restrict x, const float* gain, const float* __restrict turns) {
+  const int size = op.kv.head_size, pairs = (size - op.unrotated) / 2;
   if (gain) {
     const float inverse = inverse_norm(x, size, op.epsilon);
     for (int i = 0; i < size; ++i) x[i] = x[i] * inverse * gain[i];
@@ -23,7 +23,7 @@ inline void rotate_head(const ops::Rotate& op, float* __restrict x, const float*
     for (int i = 0; i < pairs; ++i) turn(i, x[i], x[pairs + i]);
 }
 
-inline void store_head(const ops::Stored& stored, int64_t at, const float* head, int size) {
+inline void store_head(const ops::KvTensor& stored, int64_t at, const float* head, int size) {
   if (!stored.scales) {
     for (int i = 0; i < size; ++i) reinterpret_cast<uint16_t*>(stored.elements)[at + i] = to_half(head[i]);
     return;
@@ -36,20 +36,20 @@ inline void store_head(const ops::Stored& stored, int64_t at, const float* head,
   }
 }
 
-inline void rotate(Queue& queue, const ops::Rotate& op) {
-  const ops::KeyValues& memory = op.memory;
+inline void rotate(Queue& queue, const ops::Rope& op) {
+  const ops::KvCache& memory = op.kv;
   const int size = memory.head_size, width = (op.heads + 2 * memory.kv_heads) * size;
   for_each_item(queue, op.tokens, 4 * sizeof(float) * width, [&](int64_t token) {
     const int64_t position = *op.position + token;
-    const float* const turns = op.turns + position * (size - op.unrotated);
+    const float* const turns = op.cos_sin + position * (size - op.unrotated);
     float* const queries = op.qkv + token * width;
     for (int i = 0; op.biases && i < width; ++i) queries[i] += op.biases[i];
-    for (int head = 0; head < op.heads; ++head) rotate_head(op, queries + head * size, op.query_gain, turns);
+    for (int head = 0; head < op.heads; ++head) rotate_head(op, queries + head * size, op.query_norm, turns);
     for (int64_t head = 0; head < memory.kv_heads; ++head) {
       const float *const given = queries + (op.heads + head) * size, *const value = given + memory.kv_heads * size;
       float key[ops::kMaxHeadSize];
       std::copy_n(given, size, key);
-      rotate_head(op, key, op.key_gain, turns);
+      rotate_head(op, key, op.key_norm, turns);
       const int64_t at = (head * memory.capacity + position) * size;
       store_head(memory.keys, at, key, size);
       store_head(memory.values, at, value, size);
@@ -66,8 +66,8 @@ constexpr int split_length(int context) {
 }
 
 // A split's result for one head: the weighted sum of its values, then its greatest score and its weights' total.
-inline float* partial_of(const ops::Attend& op, int64_t token, int head, int split) {
-  return op.scratch + ((token * op.heads + head) * ops::kAttentionSplits + split) * (op.memory.head_size + 4);
+inline float* partial_of(const ops::DecodeAttention& op, int64_t token, int head, int split) {
+  return op.scratch + ((token * op.heads + head) * ops::kAttentionSplits + split) * (op.kv.head_size + 4);
 }
 
 // Keys or values of consecutive positions.
@@ -77,7 +77,7 @@ struct HeadRows {
   const uint8_t* elements;
   const uint16_t* scales;
 
-  static HeadRows from(const ops::Stored& stored, int64_t at) {
+  static HeadRows from(const ops::KvTensor& stored, int64_t at) {
     return {stored.elements + at * kBytes, HasScales ? stored.scales + at / ops::kActivationBlock : nullptr};
   }
 
@@ -177,10 +177,10 @@ class Softmax {
 
 // A stretch of positions that are not consecutive is first gathered.
 template <int Heads, class Rows>
-void add_stretch(Softmax<Heads, Rows>& softmax, const ops::KeyValues& memory, int64_t kv_head, const Visible& visible,
+void add_stretch(Softmax<Heads, Rows>& softmax, const ops::KvCache& memory, int64_t kv_head, const Visible& visible,
                  int first, int count) {
   const int size = memory.head_size, row_bytes = size * Rows::kBytes, row_scales = size / ops::kActivationBlock;
-  const auto rows = [&](const ops::Stored& stored, int i) {
+  const auto rows = [&](const ops::KvTensor& stored, int i) {
     return Rows::from(stored, (kv_head * memory.capacity + visible.position(first + i)) * size);
   };
   if (!visible.groups) return softmax.add(rows(memory.keys, 0), rows(memory.values, 0), count);
@@ -197,8 +197,8 @@ void add_stretch(Softmax<Heads, Rows>& softmax, const ops::KeyValues& memory, in
 }
 
 template <int Heads, class Rows>
-void attend_splits(Queue& queue, const ops::Attend& op) {
-  const ops::KeyValues& memory = op.memory;
+void attend_splits(Queue& queue, const ops::DecodeAttention& op) {
+  const ops::KvCache& memory = op.kv;
   const int size = memory.head_size, teams = op.heads / Heads;
   int longest = 0;
   for (int token = 0; token < op.tokens; ++token) longest = std::max(longest, Visible(op, token).length);
@@ -220,8 +220,8 @@ void attend_splits(Queue& queue, const ops::Attend& op) {
   });
 }
 
-inline void merge_splits(const ops::Attend& op, int token, int head, float* __restrict out) {
-  const int size = op.memory.head_size, context = Visible(op, token).length;
+inline void merge_splits(const ops::DecodeAttention& op, int token, int head, float* __restrict out) {
+  const int size = op.kv.head_size, context = Visible(op, token).length;
   const int splits = divide_up(context, split_length(context));
   float greatest = kNoScore, total = 0;
   for (int split = 0; split < splits; ++split) greatest = std::max(greatest, partial_of(op, token, head, split)[size]);
@@ -241,12 +241,12 @@ auto splits_for(int sharing) {
   return sharing % 4 == 0 ? attend_splits<4, Rows> : sharing % 2 == 0 ? attend_splits<2, Rows> : attend_splits<1, Rows>;
 }
 
-inline void attend(Queue& queue, const ops::Attend& op) {
-  const int sharing = op.heads / op.memory.kv_heads;
-  (op.memory.keys.scales ? splits_for<HeadRows<true>>(sharing) : splits_for<HeadRows<false>>(sharing))(queue, op);
+inline void attend(Queue& queue, const ops::DecodeAttention& op) {
+  const int sharing = op.heads / op.kv.kv_heads;
+  (op.kv.keys.scales ? splits_for<HeadRows<true>>(sharing) : splits_for<HeadRows<false>>(sharing))(queue, op);
   for_each_item(queue, op.tokens, 8 * sizeof(float) * op.out.width, [&](int token) {
     float* const out = values_row(op.out, op.first_token + token);
-    for (int head = 0; head < op.heads; ++head) merge_splits(op, token, head, out + head * op.memory.head_size);
+    for (int head = 0; head < op.heads; ++head) merge_splits(op, token, head, out + head * op.kv.head_size);
     const int64_t first = int64_t(op.first_token + token) * op.out.width;
     for (int i = 0; op.gates && i < op.out.width; ++i) out[i] *= sigmoid(op.gates[first + i]);
     finish_row(op.out, op.first_token + token);

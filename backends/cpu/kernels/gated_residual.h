@@ -7,32 +7,32 @@
 
 namespace strata {
 
-inline void gated_norm(Queue& queue, const ops::GatedNorm& op) {
-  const int count = op.streams.count, hidden = op.streams.hidden;
-  for_each_item(queue, op.streams.tokens * count, hidden * sizeof(float), [&](int64_t row) {
+inline void gated_norm(Queue& queue, const ops::HyperNorm& op) {
+  const int count = op.hyper.count, hidden = op.hyper.hidden;
+  for_each_item(queue, op.hyper.tokens * count, hidden * sizeof(float), [&](int64_t row) {
     float* const state = op.state + row * hidden;
     const float* const output = op.output ? op.output + row / count * hidden : nullptr;
     for (int i = 0; op.output && i < hidden; ++i)
       state[i] = op.injection ? multiply_add(op.injection[row], output[i], state[i]) : output[i];
-    if (!op.gain) return;
+    if (!op.norm_weight) return;
     double squares = 0;
     for (int i = 0; i < hidden; ++i) squares += double(state[i]) * state[i];
     const float inverse = 1 / std::sqrt(squares / hidden + op.epsilon);
     for (int i = 0; i < hidden; ++i)
-      op.streams.normalised[row * hidden + i] = state[i] * op.gain[row % count * hidden + i] * inverse;
+      op.hyper.normalised[row * hidden + i] = state[i] * op.norm_weight[row % count * hidden + i] * inverse;
   });
   if (op.forms.width)
-    for_each_item(queue, op.streams.tokens, op.forms.width * sizeof(float), [&](int t) { finish_row(op.forms, t); });
+    for_each_item(queue, op.hyper.tokens, op.forms.width * sizeof(float), [&](int t) { finish_row(op.forms, t); });
 }
 
-inline void gated_mean(Queue& queue, const ops::GatedMean& op) {
-  const int count = op.streams.count, hidden = op.streams.hidden;
-  for_each_item(queue, op.streams.tokens, 2 * count * hidden * sizeof(float), [&op, count, hidden](int64_t token) {
+inline void gated_mean(Queue& queue, const ops::HyperMean& op) {
+  const int count = op.hyper.count, hidden = op.hyper.hidden;
+  for_each_item(queue, op.hyper.tokens, 2 * count * hidden * sizeof(float), [&op, count, hidden](int64_t token) {
     float* __restrict const out = values_row(op.out, token);
     std::fill_n(out, hidden, 0.0f);
     for (int64_t at = token * count * hidden; at < (token + 1) * count * hidden; at += hidden)
       for (int i = 0; i < hidden; ++i)
-        out[i] = multiply_add(sigmoid(op.gates[at + i]), op.streams.normalised[at + i], out[i]);
+        out[i] = multiply_add(sigmoid(op.gates[at + i]), op.hyper.normalised[at + i], out[i]);
     for (int i = 0; i < hidden; ++i) out[i] /= count;
     finish_row(op.out, token);
   });
@@ -51,15 +51,15 @@ float dot_octets(const uint8_t* row, const float* x, int first, int last) {
 }
 
 template <class Type>
-void gated_down(Queue& queue, const ops::GatedDown& op) {
-  const ops::Streams& streams = op.streams;
-  const int columns = streams.count * streams.hidden, slices = divide_up(columns, ops::kGatedSlice);
+void gated_down(Queue& queue, const ops::HyperDown& op) {
+  const ops::HyperState& streams = op.hyper;
+  const int columns = streams.count * streams.hidden, slices = divide_up(columns, ops::kHyperSlice);
   const int bytes = row_bytes<Type>(columns), first_rows = op.matrices[0].rows;
   for_each_item(queue, first_rows + op.matrices[1].rows, bytes, [&](int64_t row) {
     const uint8_t* const weights =
         row < first_rows ? op.matrices[0].base + row * bytes : op.matrices[1].base + (row - first_rows) * bytes;
     for (int slice = 0; slice < slices; ++slice) {
-      const int first = slice * ops::kGatedSlice, last = std::min(first + ops::kGatedSlice, columns);
+      const int first = slice * ops::kHyperSlice, last = std::min(first + ops::kHyperSlice, columns);
       for (int t = 0; t < streams.tokens; ++t)
         streams.partials[(t * slices + slice) * (streams.rank + streams.count) + op.first + row] =
             dot_octets<Type>(weights, streams.normalised + t * columns, first, last);
@@ -68,11 +68,11 @@ void gated_down(Queue& queue, const ops::GatedDown& op) {
 }
 
 template <class Type>
-void gated_up(Queue& queue, const ops::GatedUp& op) {
-  const ops::Streams& streams = op.streams;
+void gated_up(Queue& queue, const ops::HyperUp& op) {
+  const ops::HyperState& streams = op.hyper;
   const int count = streams.count, hidden = streams.hidden, rank = streams.rank, bytes = row_bytes<Type>(rank);
-  const int slices = divide_up(count * hidden, ops::kGatedSlice);
-  float low[ops::kMaxWindow][ops::kMaxRank];
+  const int slices = divide_up(count * hidden, ops::kHyperSlice);
+  float low[ops::kMaxGemvTokens][ops::kMaxRank];
   for (int t = 0; t < streams.tokens; ++t) {
     for (int i = 0; i < rank + (op.injection ? count : 0); ++i) {
       float sum = 0;

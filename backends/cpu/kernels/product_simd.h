@@ -137,7 +137,7 @@ void multiply_window(const ops::Activations& input, const Tile& tile) {
 
 template <class Type>
 void multiply_simd(const ops::Activations& input, const Tile& tile) {
-  tile.tokens == 1 ? multiply_window<Type, 1>(input, tile) : multiply_window<Type, ops::kMaxWindow>(input, tile);
+  tile.tokens == 1 ? multiply_window<Type, 1>(input, tile) : multiply_window<Type, ops::kMaxGemvTokens>(input, tile);
 }
 
 }  // namespace strata

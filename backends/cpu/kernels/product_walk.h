@@ -13,23 +13,23 @@ struct Tile {
   const uint8_t* weights;
   int rows;
   int tokens;
-  int input[ops::kMaxWindow];
-  float* out[ops::kMaxWindow];  // where each input's result for the first row goes
+  int input[ops::kMaxGemvTokens];
+  float* out[ops::kMaxGemvTokens];  // where each input's result for the first row goes
 };
 
 // The first rows of a group's matrix that a GPU has kept for itself.
-inline int kept_rows(const ops::Product& op, const int32_t* group, const ops::Matrix& matrix) {
+inline int kept_rows(const ops::Gemv& op, const int32_t* group, const ops::Matrix& matrix) {
   if (!op.cut || !op.cut[ops::kCutOff] || group[0] != op.cut[ops::kCutExpert]) return 0;
   return matrix.rows - matrix.rows / ops::kCuts * op.cut[ops::kCutOff];
 }
 
-inline const int32_t* group_of(const ops::Product& op, int64_t window) {
+inline const int32_t* group_of(const ops::Gemv& op, int64_t window) {
   return op.groups.words ? op.groups.words + 1 + window * ops::kGroupWords : nullptr;
 }
 
 // Rows [first, last) of the matrices, counted as the output's columns are, for one group or window of tokens.
 template <class Type, class Multiply>
-void walk_window(const ops::Product& op, int window, int first, int last, Multiply multiply) {
+void walk_window(const ops::Gemv& op, int window, int first, int last, Multiply multiply) {
   const int32_t* const group = group_of(op, window);
   int column = 0;
   for (const ops::Matrix& matrix : op.matrices) {
@@ -38,9 +38,9 @@ void walk_window(const ops::Product& op, int window, int first, int last, Multip
     if (start < end) {
       const int64_t slot = group ? group[0] : 0, row = start - column;
       Tile tile{matrix.base + slot * matrix.slot_stride + row * row_bytes<Type>(op.input.width), end - start,
-                group ? group[1] : std::min(ops::kMaxWindow, op.tokens - window * ops::kMaxWindow)};
+                group ? group[1] : std::min(ops::kMaxGemvTokens, op.tokens - window * ops::kMaxGemvTokens)};
       for (int t = 0; t < tile.tokens; ++t) {
-        const int output = group ? group[2 + t] : window * ops::kMaxWindow + t;
+        const int output = group ? group[2 + t] : window * ops::kMaxGemvTokens + t;
         tile.input[t] = group ? output / op.pairs_per_input : output;
         tile.out[t] = op.out + int64_t(output) * op.out_stride + start;
       }
@@ -52,9 +52,9 @@ void walk_window(const ops::Product& op, int window, int first, int last, Multip
 
 // The rows of all windows form one line, so that each thread streams through long runs of memory.
 template <class Type, void (*Multiply)(const ops::Activations&, const Tile&)>
-void product(Queue& queue, const ops::Product& op) {
-  pull_misses(queue, op.meanwhile);
-  const int64_t windows = op.groups.words ? op.groups.words[0] : divide_up(op.tokens, ops::kMaxWindow);
+void product(Queue& queue, const ops::Gemv& op) {
+  pull_misses(queue, op.fetch);
+  const int64_t windows = op.groups.words ? op.groups.words[0] : divide_up(op.tokens, ops::kMaxGemvTokens);
   const int64_t rows = op.matrices[0].rows + op.matrices[1].rows + op.matrices[2].rows;
   // Kept rows take no place on the line, or the threads that were given them would idle.
   std::vector<std::pair<int64_t, int>> gaps;  // where each starts, and its length

@@ -7,7 +7,7 @@
 
 namespace strata {
 
-inline void convolve(Queue& queue, const ops::Convolve& op) {
+inline void convolve(Queue& queue, const ops::CausalConv& op) {
   const int reach = (op.taps - 1) * op.dilation;
   for_each_item(
       queue, divide_up(op.width, op.head_size), op.tokens * op.taps * op.head_size * sizeof(float), [&](int head) {
@@ -31,7 +31,7 @@ inline void convolve(Queue& queue, const ops::Convolve& op) {
       });
 }
 
-inline void recur_token(const ops::Recur& op, int64_t token, int head, float* __restrict state) {
+inline void recur_token(const ops::DeltaRule& op, int64_t token, int head, float* __restrict state) {
   const int size = op.size;
   const DeltaInputs inputs(op, token, head);
   const float decay = exponential(log_decay_of(op, token, head)), strength = strength_of(op, token, head);
@@ -51,10 +51,10 @@ inline void recur_token(const ops::Recur& op, int64_t token, int head, float* __
   for (int v = 0; v < size; ++v) out[v] *= scale;
   const float inverse = inverse_norm(out, size, op.epsilon);
   float* const gated = values_row(op.out, token) + head * size;
-  for (int v = 0; v < size; ++v) gated[v] = out[v] * inverse * op.gain[v] * gate_of(op, inputs.gates[v]);
+  for (int v = 0; v < size; ++v) gated[v] = out[v] * inverse * op.norm_weight[v] * gate_of(op, inputs.gates[v]);
 }
 
-inline void recur(Queue& queue, const ops::Recur& op) {
+inline void recur(Queue& queue, const ops::DeltaRule& op) {
   const int64_t elements = op.size * op.size;
   for_each_item(queue, op.heads, op.tokens * elements * sizeof(float), [&](int head) {
     float* const state = op.state + head * elements;

@@ -20,7 +20,7 @@ inline float inverse_norm(const float* row, int width, float epsilon) {
 }
 
 // In the order of the token's choices, whichever groups or waves computed them.
-inline void sum_terms(const ops::Terms& terms, int64_t token, int width, float* __restrict sum) {
+inline void sum_terms(const ops::WeightedSum& terms, int64_t token, int width, float* __restrict sum) {
   std::fill_n(sum, width, 0.0f);
   for (int64_t term = token * terms.count; term < (token + 1) * terms.count; ++term) {
     const int64_t expert = terms.experts ? terms.experts[term] : 0;
@@ -38,18 +38,18 @@ inline void sum_terms(const ops::Terms& terms, int64_t token, int width, float* 
 }
 
 inline void combine(Queue& queue, const ops::Combine& op) {
-  for_each_item(queue, op.tokens, sizeof(float) * op.width * (op.terms.count + 1),
-                [&](int64_t token) { sum_terms(op.terms, token, op.width, op.out + token * op.width); });
+  for_each_item(queue, op.tokens, sizeof(float) * op.width * (op.sum.count + 1),
+                [&](int64_t token) { sum_terms(op.sum, token, op.width, op.out + token * op.width); });
 }
 
-inline void normalise(Queue& queue, const ops::Normalise& op) {
+inline void normalise(Queue& queue, const ops::RmsNorm& op) {
   const int width = op.out.width;
-  for_each_item(queue, op.tokens, sizeof(float) * width * (op.terms.count + 4), [&op, width](int64_t token) {
+  for_each_item(queue, op.tokens, sizeof(float) * width * (op.sum.count + 4), [&op, width](int64_t token) {
     float *const residual = op.residual + token * width, *const out = values_row(op.out, token);
-    sum_terms(op.terms, token, width, out);
+    sum_terms(op.sum, token, width, out);
     for (int i = 0; i < width; ++i) residual[i] += out[i];
     const float inverse = inverse_norm(residual, width, op.epsilon);
-    for (int i = 0; i < width; ++i) out[i] = residual[i] * op.gain[i] * inverse;
+    for (int i = 0; i < width; ++i) out[i] = residual[i] * op.norm_weight[i] * inverse;
     finish_row(op.out, token);
   });
 }

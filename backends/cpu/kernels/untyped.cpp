@@ -13,27 +13,27 @@
 namespace strata {
 
 inline void copy(Queue& queue, const ops::Copy& op) { queue.enqueue_copy(op.target, op.source, size_t(op.words) * 4); }
-inline void pull(Queue& queue, const ops::Pull& op) { pull_misses(queue, op.misses); }
+inline void pull(Queue& queue, const ops::Fetch& op) { pull_misses(queue, op.misses); }
 
 void list_entries(std::vector<Entry>& entries) {
   entries = {
-      entry<ops::GatedNorm, gated_norm>("host"),
+      entry<ops::HyperNorm, gated_norm>("host"),
       entry<ops::Copy, copy>("host"),
       entry<ops::Activate, activate_rows>("host"),
       entry<ops::Combine, combine>("host"),
-      entry<ops::Normalise, normalise>("host"),
-      entry<ops::Route, route>("host"),
-      entry<ops::Sort, sort>("host"),
-      entry<ops::Resolve, resolve>("host"),
-      entry<ops::Pull, pull>("host"),
-      entry<ops::Rotate, rotate>("host"),
-      entry<ops::Attend, attend>("host"),
+      entry<ops::RmsNorm, normalise>("host"),
+      entry<ops::TopK, route>("host"),
+      entry<ops::SortByExpert, sort>("host"),
+      entry<ops::CacheLookup, resolve>("host"),
+      entry<ops::Fetch, pull>("host"),
+      entry<ops::Rope, rotate>("host"),
+      entry<ops::DecodeAttention, attend>("host"),
       entry<ops::ScoreGroups, score_groups>("host"),
-      entry<ops::GatedMean, gated_mean>("host"),
-      entry<ops::Convolve, convolve>("host"),
-      entry<ops::Recur, recur>("host"),
+      entry<ops::HyperMean, gated_mean>("host"),
+      entry<ops::CausalConv, convolve>("host"),
+      entry<ops::DeltaRule, recur>("host"),
       entry<ops::StageMisses, stage_misses>("host"),
-      entry<ops::PullThroughRing, pull_through_ring>("host", true),
+      entry<ops::FetchThroughRing, pull_through_ring>("host", true),
   };
   add_team_entries<TeamRunner>(entries, "host");
 }

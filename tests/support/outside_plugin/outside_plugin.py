@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from strata_core.backend.interface import Device, Implementation, Plugin, operations
+from strata_core.runtime.interface import Device, Implementation, Plugin, ops
 
 calls = []  # the name of each product that has run
 broken = set()  # the names of those that give wrong results
@@ -43,7 +43,7 @@ def floats(address, rows, columns):
 
 
 def values(activations, rows):
-    padding = -activations.width % operations.ACTIVATION_BLOCK
+    padding = -activations.width % ops.ACTIVATION_BLOCK
     return floats(activations.values, rows, activations.width + padding)[:, : activations.width]
 
 
@@ -52,7 +52,7 @@ def activate(call):
 
 
 def activate_refusal(call):
-    return None if call.activation == operations.Activation.NONE else f"it has no {call.activation.name}"
+    return None if call.activation == ops.Activation.NONE else f"it has no {call.activation.name}"
 
 
 def product(name, precision, call):
@@ -69,9 +69,9 @@ def product_refusal(call):
 class OutsidePlugin(Plugin):
     name = "outside"
     implementations = (
-        Implementation(operations.Activate, "copy", activate_refusal, activate),
-        Implementation(operations.Product, "fast", product_refusal, partial(product, "fast", np.float32)),
-        Implementation(operations.Product, "portable", product_refusal, partial(product, "portable", np.float64)),
+        Implementation(ops.Activate, "copy", activate_refusal, activate),
+        Implementation(ops.Gemv, "fast", product_refusal, partial(product, "fast", np.float32)),
+        Implementation(ops.Gemv, "portable", product_refusal, partial(product, "portable", np.float64)),
     )
 
     def devices(self):

@@ -1,0 +1,122 @@
+"""A loaded model, as users see it."""
+
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_core.engine.engine import DEFAULT_CONTEXT, DRAFTS, MAX_CONTEXT, Engine, checked_ids
+from strata_core.engine.handle import checked_integer
+from strata_core.engine.request import parse_request
+from strata_core.engine.sampler import Sampling
+from strata_core.engine.scores import ScoreLog, requested_log, scored
+from strata_core.experts.history import PathName, open_history
+from strata_core.experts.stats import CacheStats
+from strata_core.models.architectures import read_network
+from strata_core.runtime.registry import open_backend
+from strata_core.util.errors import InputError, quoted
+from strata_core.weights.gguf_file import ModelFile
+
+
+class Model:
+    """What `load` returns."""
+
+    def __init__(self, session: Engine, log: ScoreLog | None) -> None:
+        self._session, self._log = session, log
+
+    @property
+    def stats(self) -> CacheStats:
+        """The expert cache's totals so far."""
+        return self._session.stats
+
+    def tokenize(self, text: str) -> list[int]:
+        """With no chat template."""
+        if not isinstance(text, str):
+            raise InputError(f"text must be a str, not {type(text).__name__}")
+        return self._session.tokenizer.encode(text)
+
+    def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
+        """float32 [len(ids), vocabulary], from an empty context."""
+        logits = self._session.logits(ids)
+        if self._log:
+            self._log.append(scored(logits, checked_ids(ids, logits.shape[1])[1:], 0))
+        return logits
+
+    def generate(
+        self,
+        prompt: str | Sequence[int],
+        max_tokens: int | None = None,
+        *,
+        chat: bool = False,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        repeat_penalty: float = 1.0,
+        seed: int | None = None,
+    ) -> Iterator[str]:
+        """Continue text or token ids until the model stops, yielding pieces of text. The default is greedy.
+
+        With `chat`, the prompt is put in the model's template as a user's message.
+        """
+        sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
+        if not isinstance(chat, Integral | np.bool_) or chat not in (0, 1):
+            raise InputError(f"chat must be True or False, not {quoted(chat)}")
+        if isinstance(prompt, str):
+            prompt = self._session.chat_ids(prompt) if chat else self.tokenize(prompt)
+        elif chat:
+            raise InputError("a chat needs its prompt as text, not as token ids")
+        tokenizer = self._session.tokenizer
+        return tokenizer.pieces(self._session.continuation(prompt, max_tokens, sampling, tokenizer.stop_ids))
+
+    def close(self) -> None:
+        """Give back all memory, mappings and threads. Closing twice is harmless."""
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def engine_of(model: Model) -> Engine:
+    """This is the one way in for the project's own tests and benchmarks. It is not public."""
+    return model._session
+
+
+def load(
+    path: PathName,
+    backend: str = "auto",
+    expert_cache: str | int = "auto",
+    max_context: int = DEFAULT_CONTEXT,
+    *,
+    device: int | None = None,
+    prefill: str | int = "auto",
+    ssd_streaming: bool | None = None,
+    host_cache: str | int = "auto",
+    warm_from: PathName | None = None,
+    expert_profile: PathName | None = None,
+    draft: str = "off",
+    kv: str = "f16",
+) -> Model:
+    """Open a GGUF model by its file, any of its shards, or their folder.
+
+    `expert_cache` and `host_cache` are "auto", a number of slots, a size such as "4GiB", or a share such as "25%".
+    `prefill` is the tokens of a prompt that are read at a time: "auto", "auto:N" for at most N, or N.
+    `ssd_streaming` reads experts from the disk; None does so if they do not fit in RAM.
+    `warm_from` is a profile to fill the cache from, and `expert_profile` is one to record.
+    `draft` guesses tokens, to check several at a time: "lookup" from earlier text, and "mtp" by the file's MTP head.
+    The text stays the same.
+    `kv` as "int8" stores keys and values in little more than half the memory, with some loss.
+    """
+    request = parse_request(expert_cache, prefill, ssd_streaming, host_cache, kv)
+    capacity = checked_integer(max_context, "max_context", 1, MAX_CONTEXT)
+    if not isinstance(draft, str) or draft not in DRAFTS:
+        raise InputError(f"draft must be one of {', '.join(DRAFTS)}, not {quoted(draft)}")
+    with ModelFile(path) as file:
+        network, log = read_network(file, draft), requested_log()
+        history = open_history(file, network.experts, warm_from, expert_profile)
+        return Model(Engine(open_backend(backend, device), file, network, request, capacity, history, draft), log)

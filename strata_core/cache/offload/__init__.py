@@ -1,5 +1,0 @@
-"""CPU offload: the CPU computes some of a layer's misses from RAM, while the others cross PCIe."""
-
-from strata_core.cache.offload.offload import MAX_PREFILL_TOKENS, CpuOffload, open_offload
-
-__all__ = ["MAX_PREFILL_TOKENS", "CpuOffload", "open_offload"]

@@ -1,0 +1,69 @@
+"""Chooses where a model's weights are read from: the file's mapping, copies of it, or the disk."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from strata_core.engine.request import Request
+from strata_core.ops import Activate, Activations, Matrix
+from strata_core.runtime.backend import Backend
+from strata_core.runtime.matmul import allocate_activations, products
+from strata_core.runtime.memory import ALIGNMENT, NoRoomError
+from strata_core.util.sizes import MIB
+from strata_core.weights.disk import Disk
+from strata_core.weights.gguf_file import Shard, Tensor
+from strata_core.weights.types import QuantType
+
+_SAMPLE_BYTES = 128 * MIB  # several times an APU's last-level cache
+_SLOW = 1.15  # times as long as the device's own memory; a smaller gap is not worth a second copy of the weights
+
+
+@dataclass(frozen=True)
+class Placement:
+    disk: Disk | None  # on the disk tier
+    in_place: bool  # the device reads the file's mapping about as fast as its own memory
+
+
+def place_weights(
+    backend: Backend, request: Request, shards: Iterable[Shard], host_bytes: int, sample: Tensor
+) -> Placement:
+    """The disk tier is taken on request, or if the host cannot spare `host_bytes`. `sample` is a large matrix."""
+    if host_bytes > backend.memory.pinnable if request.ssd_streaming is None else request.ssd_streaming:
+        disk = Disk(shards, backend.settings.integer("IO_THREADS"))
+        backend.memory.before_release(disk.close)
+        return Placement(disk, in_place=False)
+    device = backend.device
+    return Placement(None, device.unified_memory and not (device.is_gpu and mapping_is_slow(backend, sample)))
+
+
+def mapping_is_slow(backend: Backend, sample: Tensor) -> bool:
+    """Times a GEMV from both kinds of memory, since an integrated GPU may not cache the pages of a mapped file."""
+    if not backend.builder or sample.offset % ALIGNMENT:
+        return False
+    memory, rows = backend.memory, sample.data.reshape(-1, sample.data.shape[-1])
+    rows = rows[: max(1, _SAMPLE_BYTES // rows.shape[1])]
+    try:
+        with memory.temporary(), memory.mapped_briefly(rows) as mapped:
+            if not mapped:
+                return False
+            x = allocate_activations(memory, 1, sample.shape[-1])
+            backend.record([Activate(memory.place(np.ones(x.width, np.float32), "a check"), x, 1)]).run()
+            in_file, on_device = (
+                _gemv_seconds(backend, sample.type, Matrix(address, rows=len(rows)), x)
+                for address in (mapped, memory.place(rows, "a check"))
+            )
+    except NoRoomError:  # then there is none for copies of the weights either
+        return False
+    return in_file > _SLOW * on_device
+
+
+def _gemv_seconds(backend: Backend, kind: QuantType, matrix: Matrix, x: Activations) -> float:
+    out = backend.memory.allocate(4 * matrix.rows, "a check")
+    step, times = backend.record(products(backend, [(kind, matrix)], x, out, tokens=1)), []
+    for _ in range(6):
+        start = perf_counter()
+        step.run()
+        times.append(perf_counter() - start)
+    return min(times)

@@ -1,0 +1,48 @@
+"""What a user may ask of the memory plan."""
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from numbers import Integral
+
+from strata_core.experts.budget import Budget, parse_budget
+from strata_core.ops import MAX_GEMV_TOKENS
+from strata_core.util.errors import InputError, quoted, spelt
+
+KV_TYPES = ("f16", "int8")
+_PREFILL = re.compile(r"(auto)|(auto:)?(\d{1,9})", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Request:
+    expert_cache: Budget
+    host_cache: Budget
+    ssd_streaming: bool | None  # None leaves it to the size of the RAM
+    chunk: int  # most tokens of a prompt at a time; 0 leaves it to the tables
+    chunk_may_yield: bool  # its work space, to an automatic cache
+    kv: str = KV_TYPES[0]  # how keys and values are stored
+    chunk_multiple: int = 1  # set by a model whose prompts may be cut only at multiples of this
+
+
+def parse_request(
+    expert_cache: str | int = "auto",
+    prefill: str | int = "auto",
+    ssd_streaming: bool | None = None,
+    host_cache: str | int = "auto",
+    kv: str = KV_TYPES[0],
+) -> Request:
+    match = _PREFILL.fullmatch(spelt(prefill).lower()) if isinstance(prefill, str | Integral) else None
+    if not match or int(match[3] or MAX_GEMV_TOKENS) < MAX_GEMV_TOKENS:
+        raise InputError(
+            f"prefill must be auto, N or auto:N, for {MAX_GEMV_TOKENS} tokens or more, not {quoted(prefill)}"
+        )
+    if not isinstance(ssd_streaming, Hashable) or ssd_streaming not in (None, True, False):
+        raise InputError(f"ssd_streaming must be True, False or None, not {quoted(ssd_streaming)}")
+    if not isinstance(kv, str) or kv not in KV_TYPES:
+        raise InputError(f"kv must be {' or '.join(KV_TYPES)}, not {quoted(kv)}")
+    host = parse_budget(host_cache, "host cache")
+    if host.unit != "auto":
+        if ssd_streaming is not None and not ssd_streaming:
+            raise InputError("a host cache is part of SSD streaming, which was turned off")
+        ssd_streaming = True
+    return Request(parse_budget(expert_cache), host, ssd_streaming, int(match[3] or 0), bool(match[1] or match[2]), kv)

@@ -1,0 +1,124 @@
+"""Picks the next token. The steps come in Transformers' order: repeat penalty, temperature, top-k, top-p, min-p."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata_core.util.errors import InputError, StrataError, quoted
+
+Floats = NDArray[np.float32]
+Indices = NDArray[np.intp]
+
+RECENT = 64  # How many of the last tokens the repeat penalty covers.
+GROUP = 1024  # Passes over a whole vocabulary work on this many logits at a time, which NumPy vectorises.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 always picks the likeliest token.
+    top_k: int = 0  # Keep this many tokens; 0 keeps all.
+    top_p: float = 1.0  # Keep the fewest tokens that hold this share of the probability.
+    min_p: float = 0.0  # Keep tokens at least this likely, relative to the likeliest.
+    repeat_penalty: float = 1.0  # Above 1, recent tokens become less likely.
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_number("temperature", self.temperature, 0, 1000)
+        _check_number("top_p", self.top_p, 0, 1)
+        _check_number("min_p", self.min_p, 0, 1)
+        _check_number("repeat_penalty", self.repeat_penalty, 0.001, 1000)
+        _check_count("top_k", self.top_k)
+        if self.seed is not None:
+            _check_count("seed", self.seed)
+
+
+def _check_number(name: str, value: object, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise InputError(f"{name} must be a number, not {type(value).__name__}")
+    if not low <= value <= high:
+        raise InputError(f"{name} must be from {low} to {high}, not {quoted(value)}")
+
+
+def _check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise InputError(f"{name} must be an integer, not {type(value).__name__}")
+    if value < 0:
+        raise InputError(f"{name} must be 0 or more, not {quoted(value)}")
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling = sampling
+        self._random = np.random.default_rng(sampling.seed)
+
+    def pick(self, logits: Floats, history: Sequence[int]) -> int:
+        """`logits` is [vocabulary], and is left as it is; -inf rules a token out."""
+        sampling = self._sampling
+        logits = self._penalised(logits, history)
+        best = int(logits.argmax())  # NumPy ranks NaN above everything, so this also finds any NaN.
+        if not math.isfinite(logits[best]):
+            raise StrataError(f"the model gave token {best} a logit of {logits[best]}; its weights may be damaged")
+        if sampling.temperature < np.finfo(np.float32).tiny or sampling.top_k == 1:
+            return best
+
+        tokens = _largest(logits, int(sampling.top_k)) if 0 < sampling.top_k < len(logits) else None
+        with np.errstate(over="ignore", under="ignore"):
+            weights = (logits if tokens is None else logits[tokens]) - logits[best]
+            weights /= np.float32(sampling.temperature)
+            np.exp(weights, out=weights)  # The likeliest token has weight 1.
+
+        if sampling.top_p < 1 or sampling.min_p > 0:
+            kept = _nucleus(weights, sampling.top_p, sampling.min_p)
+            index = int(kept[self._draw(weights[kept])])
+        else:
+            index = self._draw(weights)
+        return index if tokens is None else int(tokens[index])
+
+    def _penalised(self, logits: Floats, history: Sequence[int]) -> Floats:
+        penalty = self._sampling.repeat_penalty
+        if penalty == 1 or len(history) == 0:
+            return logits
+        recent = np.asarray(history[-RECENT:])
+        if recent.min() < 0 or recent.max() >= len(logits):
+            raise InputError(f"the history holds a token id outside 0 to {len(logits) - 1}")
+        penalised, scores = logits.copy(), logits[recent]
+        with np.errstate(over="ignore"):
+            penalised[recent] = np.where(scores > 0, scores / penalty, scores * penalty)
+        return penalised
+
+    def _draw(self, weights: Floats) -> int:
+        """Draw a group, then an index within it: a running sum over a whole vocabulary is serial, so slow."""
+        start = 0
+        if len(weights) > GROUP:
+            start = GROUP * self._draw(np.add.reduceat(weights, np.arange(0, len(weights), GROUP)))
+        sums = weights[start : start + GROUP].cumsum(dtype=np.float64)
+        return start + int(sums.searchsorted(self._random.random() * sums[-1], side="right"))
+
+
+def _largest(logits: Floats, count: int) -> Indices:
+    """The indices of the `count` largest logits, largest first; ties go to the lower index."""
+    # Any `count` logits bound the answer from below. Column maxima give a tight bound in one vectorised pass.
+    rows = len(logits) // GROUP
+    sample = logits[: rows * GROUP].reshape(rows, GROUP).max(axis=0) if rows and count <= GROUP // 2 else logits
+    bound = np.partition(sample, -count)[-count]
+    candidates = np.flatnonzero(logits >= bound if bound > -np.inf else logits > bound)
+    return candidates[np.argsort(-logits[candidates], kind="stable")[:count]]
+
+
+def _nucleus(weights: Floats, top_p: float, min_p: float) -> Indices:
+    """The indices that top-p and min-p keep. Each sets a least weight, so only the weights near the top are sorted."""
+    if top_p == 1:
+        return np.flatnonzero(weights >= min_p)
+    wanted = top_p * float(weights.sum())
+    for floor in (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 0):
+        candidates = np.flatnonzero(weights >= max(floor, min_p))
+        heavy = weights[candidates]
+        if floor <= min_p or heavy.sum() >= wanted:
+            break
+    falling = np.sort(heavy)[::-1]
+    count = min(int(falling.cumsum(dtype=np.float64).searchsorted(wanted)) + 1, len(heavy))
+    above, tied = candidates[heavy > falling[count - 1]], candidates[heavy == falling[count - 1]]
+    return np.concatenate((above, tied[: count - len(above)]))

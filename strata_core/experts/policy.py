@@ -1,0 +1,110 @@
+"""The eviction policy: its constants, and a plain model that the devices' decisions are held to.
+
+A slot's score has two parts, which both move when its layer is visited.
+
+- Its expert has three rates of use, which forget at different speeds.
+- The layer remembers the experts of its last HISTORY tokens. Those that were routed like the newest, over the last
+  few layers, give votes to the tokens that followed them, which cast them for their experts. That is the forecast.
+
+Worth counts for up to half less, the longer its layer must wait for its turn. It also halves for every STALE_TOKENS
+that the slot goes unused, so a layer that is no longer visited gives its slots up. A prompt teaches nothing: what it
+leaves in empty slots is evicted first.
+"""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from strata_core.ops import AHEAD, HISTORY, HISTORY_WIDTH, RATES, SCORE_LEAST, Decay
+
+HALF_LIVES = (1, 8, 64)  # in tokens
+WEIGHTS = (1, 2, 1)
+VOTES_AHEAD = (16, 6, 3, 2, 1, 1, 1, 1)  # for the tokens that came 1, 2, ... after one that is like the newest
+STALE_TOKENS = 128
+_RATE_ONE = 1 << 27  # an expert that every token uses: its rates then add up to a quarter of a certain forecast
+_NEVER = (1 << 32) - 1
+
+Integers = NDArray[np.integer]
+
+
+@cache
+def ageing(tokens: int) -> Decay:
+    """For a window of this many tokens."""
+    kept = [0.5 ** (tokens / half_life) for half_life in HALF_LIVES]
+    keep = [int(share * 65536) for share in kept]
+    gain = [int(weight * (1 - share) / tokens * _RATE_ONE) for weight, share in zip(WEIGHTS, kept, strict=True)]
+    return Decay((keep[0], keep[1], keep[2]), (gain[0], gain[1], gain[2]), tokens)
+
+
+def eviction_keys(score: Integers, age: Integers, wait: Integers | int, layers: int, lru: bool) -> NDArray[np.int64]:
+    """For each slot, whose layer comes after `wait` others. The least goes first, and the lower slot on a tie."""
+    score, age = score.astype(np.int64), age.astype(np.int64)
+    fresh = score >> np.minimum(age // (STALE_TOKENS * layers), 31)
+    ranked = _NEVER - age if lru else SCORE_LEAST + (fresh * (65536 - wait * (32768 // layers)) >> 16)
+    return np.where(score < SCORE_LEAST, score, np.where(age == 0, _NEVER, ranked))
+
+
+class PolicyModel:
+    """One pool. `visit` is the Resolve operation."""
+
+    def __init__(self, layers: int, experts: int, slots: int, lru: bool = False) -> None:
+        self.slot_of = np.full((layers, experts), -1)
+        self.hits = self.misses = self.evictions = 0
+        self._lru, self._now = lru, 0
+        self._rates = np.zeros((layers, RATES, experts), np.int64)
+        self._history = np.full((layers, HISTORY, HISTORY_WIDTH), -1)  # the newest token first
+        self._matches = np.zeros(HISTORY, np.int64)
+        self._owner = np.full(slots, -1)
+        self._score = np.zeros(slots, np.int64)
+        self._last_used = np.zeros(slots, np.int64)
+
+    def visit(self, layer: int, ids: ArrayLike, wave: range | None = None, declined: int = 0) -> None:
+        """`ids` is [tokens, choices], with -1 for none. The `declined` misses of least score go to the CPU."""
+        self._now += 1
+        window, slot_of, rates = np.asarray(ids), self.slot_of[layer], self._rates[layer]
+        in_wave = np.zeros(len(slot_of), bool)
+        in_wave[slice(wave.start, wave.stop) if wave else slice(None)] = True
+        uses = np.bincount(window[window >= 0], minlength=len(slot_of)) * in_wave
+        resident, change = slot_of >= 0, ageing(len(window))
+
+        keep, gain = np.array(change.keep)[:, None], np.array(change.increment)[:, None]
+        rates[:, in_wave] = ((rates * keep >> 16) + np.minimum(uses, change.tokens) * gain)[:, in_wave]
+        score = SCORE_LEAST + rates.sum(axis=0) + self._forecast(layer, uses > 0)
+        self._score[slot_of[resident & in_wave]] = score[resident & in_wave]
+        if in_wave[-1]:  # so that every wave sees the same vote
+            self._remember(layer, window[:, :HISTORY_WIDTH])
+        self._last_used[slot_of[resident & (uses > 0)]] = self._now
+        self.hits += int(np.sum(resident & (uses > 0)))
+        missing = np.flatnonzero(~resident & (uses > 0))
+        self.misses += len(missing)
+        self._admit(layer, np.sort(missing[np.argsort(score[missing], kind="stable")][declined:]), score)
+
+    def _forecast(self, layer: int, is_used: NDArray[np.bool_]) -> Integers:
+        """Each expert's share of the votes, out of 2³¹."""
+        likeness = self._matches * ((1 << 31) // (int(self._matches.max()) + 1)) >> 15
+        for _ in range(3):
+            likeness = likeness * likeness >> 16
+        by_token = np.correlate(np.append(likeness >> 1, [0] * AHEAD), VOTES_AHEAD)  # the current one's come first
+        cast, votes = int(by_token.sum()), np.append(by_token[0] * is_used, 0)  # the last entry takes those for -1
+        np.add.at(votes, self._history[layer], by_token[1:, None])
+        return np.asarray(np.minimum(votes[:-1], cast) * (_NEVER // (cast + 1)) >> 1)
+
+    def _remember(self, layer: int, window: Integers) -> None:
+        history, (tokens, choices) = self._history[layer], window.shape
+        shared = (np.isin(history, window[-1]) & (history >= 0)).sum(axis=1)
+        self._matches += 16 * shared * shared - self._matches // 8
+        history[tokens:] = history[:-tokens]
+        history[:tokens] = -1
+        history[:tokens, :choices] = window[::-1]
+
+    def _admit(self, layer: int, missing: Integers, score: Integers) -> None:
+        layers, experts = self.slot_of.shape
+        wait = (self._owner // experts - layer - 1) % layers
+        keys = eviction_keys(self._score, self._now - self._last_used, wait, layers, self._lru)
+        for expert, slot in zip(missing, np.argsort(keys, kind="stable"), strict=False):
+            if self._owner[slot] >= 0:
+                self.slot_of.flat[self._owner[slot]] = -1
+                self.evictions += 1
+            self.slot_of[layer, expert], self._owner[slot] = slot, layer * experts + expert
+            self._score[slot], self._last_used[slot] = score[expert], self._now

@@ -1,0 +1,93 @@
+"""Finds the installed plugins, and the device that a request means."""
+
+import logging
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from importlib.metadata import EntryPoint, entry_points
+from numbers import Integral
+
+from strata_core.runtime.backend import Backend
+from strata_core.runtime.interface import Device, Plugin
+from strata_core.settings.resolve import resolve
+from strata_core.settings.tunables import AUTO
+from strata_core.util.errors import BackendError, InputError, quoted
+
+GROUP = "strata_core.backends"
+FALLBACK = "cpu"
+
+
+def _entry_points() -> dict[str, EntryPoint]:
+    return {point.name: point for point in entry_points(group=GROUP)}
+
+
+def plugin_names() -> list[str]:
+    return sorted(_entry_points())
+
+
+def load_plugin(name: str) -> Plugin:
+    points = _entry_points()
+    if name not in points:
+        installed = ", ".join(sorted(points)) or "none"
+        raise BackendError(f"there is no backend {quoted(name)}; those installed are {installed}")
+    try:
+        plugin: Plugin = points[name].load()
+    except Exception as error:  # anyone's code: it must not bring down the other backends
+        raise BackendError(f"the {name} backend failed to load: {error}") from error
+    return plugin
+
+
+def _first_gpu_plugin() -> str:
+    for name in plugin_names():
+        with suppress(BackendError):
+            if any(device.is_gpu for device in load_plugin(name).devices()):
+                return name
+    logging.getLogger("strata").info("no GPU backend is usable, so this runs on the CPU; `strata doctor` says why")
+    return FALLBACK
+
+
+def choose_device(backend: str = "auto", device: int | None = None) -> tuple[Plugin, Device]:
+    if sys.platform != "linux":
+        raise BackendError(f"only Linux is supported, not {sys.platform}; on Windows, use WSL2")
+    if not isinstance(backend, str):
+        raise InputError(f"a backend is chosen by name, not by {quoted(backend)}")
+    if device is not None and (isinstance(device, bool) or not isinstance(device, Integral) or device < 0):
+        raise InputError(f"a device is chosen by its number in `strata doctor`, not by {quoted(device)}")
+    name = backend.strip().lower()
+    if name == "auto":
+        name = os.environ.get("STRATA_BACKEND", "").strip().lower() or name
+    plugin = load_plugin(_first_gpu_plugin() if name == "auto" else name)
+    try:
+        devices = plugin.devices()
+    except BackendError as error:
+        raise BackendError(f"the {plugin.name} backend is not usable: {error}") from None
+    if device is None:
+        # A discrete GPU before an integrated one, and either before a processor.
+        return plugin, min(devices, key=lambda found: (not found.is_gpu, found.unified_memory or found.has_carve_out))
+    for found in devices:
+        if found.index == device:
+            return plugin, found
+    listed = ", ".join(f"{found.index} ({found.name})" for found in devices)
+    raise BackendError(f"the {plugin.name} backend has no device {quoted(device)}, only {listed}")
+
+
+def open_backend(
+    backend: str = "auto", device: int | None = None, overrides: Mapping[str, object] | None = None
+) -> Backend:
+    plugin, chosen = choose_device(backend, device)
+    return Backend(plugin, chosen, resolve(chosen.architecture, plugin.name, overrides))
+
+
+def host_cores() -> int:
+    return choose_device(FALLBACK)[1].cores
+
+
+def open_host() -> Backend:
+    """The CPU, to work for a GPU. Kernels that the settings name are the GPU's."""
+    plugin, device = choose_device(FALLBACK)
+    settings = resolve(device.architecture, plugin.name, {"KERNEL_PRODUCT": AUTO})
+    # With every core spinning, the workers slow each other and the thread that drives the GPU. A virtual machine may
+    # not tell which of its cores are halves of one.
+    return Backend(plugin, replace(device, cores=max(1, device.cores * 3 // 4)), settings)

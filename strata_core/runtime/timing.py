@@ -1,0 +1,46 @@
+"""Device time by phase, for STRATA_PREFILL_TIMING."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from strata_core import ops
+from strata_core.runtime.memory import device_errors
+from strata_core.runtime.queue import Queue, Timed
+
+_PHASES: dict[type, str] = {
+    **dict.fromkeys((ops.Rope, ops.DecodeAttention, ops.FlashAttention), "attention"),
+    **dict.fromkeys((ops.IndexTokens, ops.ScoreGroups, ops.SelectGroups), "indexing"),
+    **dict.fromkeys((ops.CausalConv, ops.DeltaRule, ops.ChunkedDeltaRule), "recurrence"),
+    **dict.fromkeys((ops.TopK, ops.SortByExpert), "routing"),
+    ops.Activate: "activations",
+    **dict.fromkeys((ops.HyperDownGemm, ops.HyperUpGemm), "gates"),
+    **dict.fromkeys((ops.RmsNorm, ops.HyperNorm, ops.HyperActivate, ops.HyperMean), "norms"),
+}
+
+
+def _phase(operation: ops.Operation) -> str:
+    product = operation.gemv if isinstance(operation, ops.Gemm) else operation
+    if isinstance(product, ops.Gemv):
+        return "experts" if product.groups.words else "dense"
+    return _PHASES.get(type(operation), "other")
+
+
+@contextmanager
+def timed(label: str, main: Queue, link: Queue) -> Iterator[None]:
+    """Prints a line on stderr about what is run on the two queues, which must be left idle."""
+    work, copies = list[Timed](), list[Timed]()
+    main.log, link.log = work, copies
+    try:
+        yield
+    finally:
+        main.log = link.log = None
+    phases, seconds = defaultdict[str, float](float), main.runtime.seconds_between
+    with device_errors():
+        for operation, start, end in work:
+            phases[_phase(operation)] += seconds(start, end)
+        total, busy = seconds(work[0].start, work[-1].end), sum(seconds(start, end) for _, start, end in copies)
+    phases["waiting"] = total - sum(phases.values())
+    listed = ", ".join(f"{name} {1e3 * phases[name]:.1f}" for name in sorted(phases, key=lambda name: -phases[name]))
+    print(f"{label}: {1e3 * total:.1f} ms = {listed}; link busy {busy / total:.0%}", file=sys.stderr)

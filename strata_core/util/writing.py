@@ -1,0 +1,101 @@
+"""Writes files so that a failure, a rival process or a mistyped name loses nothing."""
+
+import errno
+import fcntl
+import logging
+import os
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from uuid import uuid4
+
+from strata_core.util.errors import InputError, StrataError
+from strata_core.util.files import checked_name, expanded
+
+_START_BYTES = 1 << 16
+_NOT_THE_NAMES_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+
+
+@contextmanager
+def published(path: Path) -> Iterator[Path]:
+    """Yield a name to write to, and rename it to `path` on success: a reader never sees half a file."""
+    draft = path.with_name(f".{uuid4().hex[:12]}{path.suffix}")
+    try:
+        yield draft
+        with draft.open("rb") as file:  # or a power cut could leave the name with half of the bytes
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """The system drops this lock when its holder dies, so a killed process blocks no later one."""
+    with path.open("w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            logging.getLogger("strata").info(f"waiting for another process in {str(path.parent)!r}")
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def naming_failures(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Around writes to `path`, since the system's error for a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or f"{error}; the disk may be full"  # NumPy's `tofile` drops the error's number
+        kind = StrataError if error.errno in (None, *_NOT_THE_NAMES_FAULT) else InputError
+        raise kind(f"cannot write {os.fspath(path)!r}: {cause}") from None
+
+
+class Target:
+    """A file to be written later. Constructing one proves that it can be, and that nothing else would be lost.
+
+    `is_replaceable` judges a file that is already there by its first bytes, and `refusal` says what is wrong with it.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], is_replaceable: Callable[[bytes], bool], refusal: str) -> None:
+        self._name, self._is_replaceable, self._refusal = checked_name(path), is_replaceable, refusal
+        try:  # the program may change folder, and a link should stay one
+            self.path = Path(os.path.realpath(expanded(self._name)))
+        except ValueError as error:
+            raise self._refused(str(error)) from None
+        if self._name.endswith("/"):
+            raise self._refused("it is a folder's name")
+        with naming_failures(self._name):
+            self._check()
+            with tempfile.TemporaryFile(dir=self.path.parent) as probe:
+                probe.write(bytes(_START_BYTES))  # a full disk still takes an empty file
+
+    def _refused(self, cause: str) -> InputError:
+        return InputError(f"cannot write {self._name!r}: {cause}")
+
+    def _check(self) -> None:
+        try:
+            mode = self.path.stat().st_mode
+        except FileNotFoundError:
+            return
+        if not stat.S_ISREG(mode):
+            raise self._refused("it is not an ordinary file")
+        with self.path.open("rb") as file:
+            if (start := file.read(_START_BYTES)) and not self._is_replaceable(start):
+                raise self._refused(self._refusal)
+        if not os.access(self.path, os.W_OK):  # a rename would pay no heed to this
+            raise self._refused("it is read-only")
+
+    @contextmanager
+    def draft(self) -> Iterator[Path]:
+        """A name to write to, which takes the file's place on success."""
+        with naming_failures(self._name), published(self.path) as draft:
+            yield draft
+            self._check()  # again, as a run may last for days
+
+    def write(self, data: bytes) -> None:
+        with self.draft() as draft:
+            draft.write_bytes(data)

@@ -1,0 +1,119 @@
+"""Finds the GGUF file that a name stands for: a path, or `owner/repo[:QUANT]` on Hugging Face."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from strata_core.util.errors import InputError, ModelFileError
+from strata_core.weights.shards import SHARD_NAME
+
+MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+_HUB_NAME = re.compile(rf"({MODEL_ID.pattern})(?::([\w.-]+))?", re.ASCII)
+_PREFERRED = ("Q4_K_M", "Q8_0")  # llama.cpp's order
+# Vision towers, importance matrices and draft heads lie beside a model, with quants in their names too.
+_COMPANION = re.compile(r"mmproj|^(mtp|eagle3|dflash|dspark)-|(^|[-._])imatrix\.gguf$", re.IGNORECASE)
+_QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q[0-9]\w*|b?f16|f32|mxfp4\w*)(?=[.-])", re.IGNORECASE | re.ASCII)
+_LISTING_SECONDS = 10
+
+Models = dict[str, list[str]]  # a model's file name without its shard number -> its files in the repository, in order
+
+
+def resolve_model(name: str) -> Path:
+    """The path of a model, downloaded if need be. A path that does not exist is left for its reader to refuse."""
+    if not name:
+        raise InputError("the model's name is empty")
+    match = _HUB_NAME.fullmatch(name)
+    if not match or os.path.lexists(name) or (match[2] is None and name.lower().endswith(".gguf")):
+        return Path(name)
+    repository, quant = match[1], match[2]
+    if quant is None and os.path.isdir(folder := name.partition("/")[0]):  # noqa: PTH112 - Path's may raise
+        raise ModelFileError(
+            f"{name!r} does not exist in the folder {folder!r}; if Hugging Face is meant, add a quant, as in :Q4_K_M"
+        )
+    try:
+        commit, files = _listing(repository)
+    except Exception as error:  # the HTTP libraries under it share no base class
+        if path := _cached(repository, quant):
+            logging.getLogger("strata").info(f"using {path.name} from the download cache")
+            return path
+        raise ModelFileError(f"{name!r} is not a local path, and {_problem(error)}") from None
+
+    models = _models(files)
+    if not (chosen := _choice(models, quant)):
+        raise ModelFileError(f"{repository!r} on Hugging Face {_lack(models, quant, files)}")
+    logging.getLogger("strata").info(f"using {chosen[0]} from {repository}")
+    return _download(repository, commit, chosen)
+
+
+def _listing(repository: str) -> tuple[str | None, list[str]]:
+    from huggingface_hub import HfApi
+
+    info = HfApi().model_info(repository, timeout=_LISTING_SECONDS)
+    return info.sha, [file.rfilename for file in info.siblings or ()]
+
+
+def _download(repository: str, commit: str | None, files: list[str]) -> Path:
+    """One commit gives all the shards, so they match and share a folder. What is cached is not fetched again."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        paths = [hf_hub_download(repository, file, revision=commit) for file in files]
+    except Exception as error:
+        raise ModelFileError(f"{repository!r} could not be downloaded: {_problem(error)}") from None
+    return Path(paths[0])
+
+
+def _cached(repository: str, quant: str | None) -> Path | None:
+    """Each commit has a folder that holds only what was fetched at it, so all are searched. The newest file wins."""
+    from huggingface_hub import constants
+
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
+    models: Models = {}
+    for snapshot in sorted(snapshots.glob("*"), key=lambda folder: folder.lstat().st_mtime):
+        found = _models(str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf") if path.exists())
+        models |= {name: [str(snapshot / file) for file in files] for name, files in found.items()}
+    chosen = _choice(models, quant)
+    return Path(chosen[0]) if chosen else None
+
+
+def _models(files: Iterable[str]) -> Models:
+    """Only those that have all their shards."""
+    groups: dict[tuple[str, int], list[str]] = {}
+    for file in sorted(files):
+        if file.endswith(".gguf") and not _COMPANION.search(PurePosixPath(file).name):
+            shard = SHARD_NAME.fullmatch(file)
+            groups.setdefault((f"{shard[1]}.gguf", int(shard[3])) if shard else (file, 1), []).append(file)
+    return {name: shards for (name, count), shards in groups.items() if len(shards) == count}
+
+
+def _choice(models: Models, quant: str | None) -> list[str] | None:
+    """A quant is a whole word of the name, so F16 is not BF16. The shortest name wins, so Q4_K_M is not UD-Q4_K_M."""
+    for wanted in (quant,) if quant else _PREFERRED:
+        word = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9_])", re.IGNORECASE)
+        if names := list(filter(word.search, models)):
+            return models[min(names, key=lambda name: (len(name), name))]
+    return models[min(models)] if models and not quant else None
+
+
+def _lack(models: Models, quant: str | None, files: list[str]) -> str:
+    if not models:
+        return "has no whole GGUF model" + ("; make one with `strata convert`" if "config.json" in files else "")
+    offered = sorted({(_QUANT.findall(name) or [PurePosixPath(name).name])[-1] for name in models})
+    return f"has no {quant} model; it has {', '.join(offered)!r:.600}"
+
+
+def _problem(error: Exception) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return "the model is gated: accept its terms on Hugging Face, and set HF_TOKEN"
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return "Hugging Face has no such public model (a private one needs HF_TOKEN)"
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "it is not in the download cache while HF_HUB_OFFLINE is set"
+    if isinstance(error, OSError) and error.filename:
+        return f"{str(error.filename)!r}: {error.strerror}"
+    return f"asking Hugging Face for it failed: {str(error) or type(error).__name__!r:.200}"
