@@ -12,7 +12,7 @@ import pytest
 
 from strata_core.util.errors import ModelFileError
 from strata_core.weights import disk
-from strata_core.weights.gguf_file import Tensor
+from strata_core.weights.gguf_file import FileTensor
 from strata_core.weights.shards import Shard, map_file
 
 DATA = np.random.default_rng(0).integers(256, size=(3 << 20) + 77, dtype=np.uint8)
@@ -74,5 +74,5 @@ def test_a_small_tensor_brings_only_its_own_pages_into_the_page_cache(shard):
     if cached_pages():
         pytest.skip("this file system keeps its files in memory")
     start = 20 * mmap.PAGESIZE + 32
-    assert Tensor("norm", (64,), 0, shard, start, 256).floats().tobytes() == DATA[start : start + 256].tobytes()
+    assert FileTensor("norm", (64,), 0, shard, start, 256).floats().tobytes() == DATA[start : start + 256].tobytes()
     assert cached_pages() == [20]

@@ -15,7 +15,7 @@ import strata_core as strata
 from strata_core.runtime import memory as module
 from strata_core.runtime.interface import Device
 from strata_core.runtime.memory import Memory
-from strata_core.weights.gguf_file import ModelFile, Shard, Tensor
+from strata_core.weights.gguf_file import ModelFile, Shard, FileTensor
 from support.tiny_models import write_experts, write_model
 
 GIB = 1 << 30
@@ -49,7 +49,7 @@ def test_shards_share_one_allowance_for_pinning(host_of_4_gib, tmp_path):
     memory = Memory(runtime_that_tells_only_its_total(GIB), CARD, True)
     data = np.empty(9 * GIB // 2, np.uint8).reshape(3, -1)  # never touched
     shards = [Shard(tmp_path / f"{n}.gguf", part, None) for n, part in enumerate(data, 1)]
-    mapped = [memory.map(Tensor("", (), 0, shard, 32, 0)) for shard in shards]
+    mapped = [memory.map(FileTensor("", (), 0, shard, 32, 0)) for shard in shards]
     assert mapped == [shards[0].address + 32, shards[1].address + 32, 0]
 
 

@@ -1,4 +1,4 @@
-"""A loaded model, as users see it."""
+"""`load`, and the model that it returns."""
 
 from collections.abc import Iterator, Sequence
 from numbers import Integral
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.engine.engine import DEFAULT_CONTEXT, DRAFTS, MAX_CONTEXT, Engine, checked_ids
-from strata_core.engine.handle import checked_integer
+from strata_core.util.checks import checked_integer
 from strata_core.engine.request import parse_request
 from strata_core.engine.sampler import Sampling
 from strata_core.engine.scores import ScoreLog, requested_log, scored
@@ -21,25 +21,25 @@ from strata_core.weights.gguf_file import ModelFile
 
 
 class Model:
-    """What `load` returns."""
+    """A loaded model, which `load` returns."""
 
-    def __init__(self, session: Engine, log: ScoreLog | None) -> None:
-        self._session, self._log = session, log
+    def __init__(self, engine: Engine, log: ScoreLog | None) -> None:
+        self._engine, self._log = engine, log
 
     @property
     def stats(self) -> CacheStats:
         """The expert cache's totals so far."""
-        return self._session.stats
+        return self._engine.stats
 
     def tokenize(self, text: str) -> list[int]:
-        """With no chat template."""
+        """Returns the ids of the text, with no chat template."""
         if not isinstance(text, str):
             raise InputError(f"text must be a str, not {type(text).__name__}")
-        return self._session.tokenizer.encode(text)
+        return self._engine.tokenizer.encode(text)
 
     def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
-        """float32 [len(ids), vocabulary], from an empty context."""
-        logits = self._session.logits(ids)
+        """Returns float32 [len(ids), vocabulary], from an empty context."""
+        logits = self._engine.logits(ids)
         if self._log:
             self._log.append(scored(logits, checked_ids(ids, logits.shape[1])[1:], 0))
         return logits
@@ -65,15 +65,15 @@ class Model:
         if not isinstance(chat, Integral | np.bool_) or chat not in (0, 1):
             raise InputError(f"chat must be True or False, not {quoted(chat)}")
         if isinstance(prompt, str):
-            prompt = self._session.chat_ids(prompt) if chat else self.tokenize(prompt)
+            prompt = self._engine.chat_ids(prompt) if chat else self.tokenize(prompt)
         elif chat:
             raise InputError("a chat needs its prompt as text, not as token ids")
-        tokenizer = self._session.tokenizer
-        return tokenizer.pieces(self._session.continuation(prompt, max_tokens, sampling, tokenizer.stop_ids))
+        tokenizer = self._engine.tokenizer
+        return tokenizer.pieces(self._engine.continuation(prompt, max_tokens, sampling, tokenizer.stop_ids))
 
     def close(self) -> None:
         """Give back all memory, mappings and threads. Closing twice is harmless."""
-        self._session.close()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -84,7 +84,7 @@ class Model:
 
 def engine_of(model: Model) -> Engine:
     """This is the one way in for the project's own tests and benchmarks. It is not public."""
-    return model._session
+    return model._engine
 
 
 def load(
@@ -108,9 +108,9 @@ def load(
     `prefill` is the tokens of a prompt that are read at a time: "auto", "auto:N" for at most N, or N.
     `ssd_streaming` reads experts from the disk; None does so if they do not fit in RAM.
     `warm_from` is a profile to fill the cache from, and `expert_profile` is one to record.
-    `draft` guesses tokens, to check several at a time: "lookup" from earlier text, and "mtp" by the file's MTP head.
+    `draft` proposes tokens, to check several at a time: "lookup" from earlier text, and "mtp" by the file's MTP head.
     The text stays the same.
-    `kv` as "int8" stores keys and values in little more than half the memory, with some loss.
+    `kv` as "int8" stores the KV cache in little more than half the memory, with some loss.
     """
     request = parse_request(expert_cache, prefill, ssd_streaming, host_cache, kv)
     capacity = checked_integer(max_context, "max_context", 1, MAX_CONTEXT)
@@ -118,5 +118,5 @@ def load(
         raise InputError(f"draft must be one of {', '.join(DRAFTS)}, not {quoted(draft)}")
     with ModelFile(path) as file:
         network, log = read_network(file, draft), requested_log()
-        history = open_history(file, network.experts, warm_from, expert_profile)
-        return Model(Engine(open_backend(backend, device), file, network, request, capacity, history, draft), log)
+        history = open_history(file, network.profiled_experts, warm_from, expert_profile)
+        return Model(Engine(open_backend(backend, device), network, request, capacity, history, draft), log)

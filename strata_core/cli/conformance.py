@@ -17,7 +17,7 @@ from strata_core.runtime.self_check import TOLERANCE, attention_error, product_e
 from strata_core.util.errors import BackendError
 from strata_core.util.writing import naming_failures
 from strata_core.weights.experts import ExpertLayer, ExpertMatrices, ExpertSet
-from strata_core.weights.gguf_file import Tensor
+from strata_core.weights.gguf_file import FileTensor
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.shards import Shard, map_file
 from strata_core.weights.types import TYPES, QuantType
@@ -40,7 +40,7 @@ def _mapped_experts(path: Path, blocks: NDArray[np.uint8], kind: QuantType) -> E
         path.write_bytes(blocks.tobytes())
     shard, nbytes = Shard(path, np.frombuffer(map_file(path), np.uint8), path.stat()), blocks.nbytes // 3
     gate, up, down = (
-        ExpertMatrices(Tensor(name, (_EXPERTS, _WIDTH, _WIDTH), kind.id, shard, index * nbytes, nbytes), _WIDTH)
+        ExpertMatrices(FileTensor(name, (_EXPERTS, _WIDTH, _WIDTH), kind.id, shard, index * nbytes, nbytes), _WIDTH)
         for index, name in enumerate(("gate", "up", "down"))
     )
     layer = ExpertLayer((gate, up, down), "SWIGLU", 0.0, None, None)

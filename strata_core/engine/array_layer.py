@@ -1,38 +1,56 @@
-"""How a caller's arrays pass through a layer: NumPy's by copies, and those on the device by a prepared launch."""
+"""Passes a caller's arrays through a layer: NumPy's by copies, and those on the device by a prepared launch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from math import prod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from strata_core import ops
-from strata_core.engine.handle import Handle, checked_array
+from strata_core.engine.executor import Executor
+from strata_core.engine.handle import Handle
+from strata_core.ops.graph import Graph
+from strata_core.ops.tensor import NULL, Tensor
+from strata_core.runtime.arena import Program, compile_graph
 from strata_core.runtime.arrays import Layout, Library, Shape, library_of, read_layouts
 from strata_core.runtime.backend import Backend
-from strata_core.runtime.command_list import CommandCache, Step
+from strata_core.runtime.command_list import CommandList
 from strata_core.runtime.interface import Place
+from strata_core.util.checks import checked_array
 from strata_core.util.errors import BackendError, InputError
 
-_KEPT_CALLS = 1024
+KEPT_CALLS = 1024  # several shapes for each layer of the deepest models
 _FLOATS = ops.Element.FLOAT32, ops.Element.FLOAT16, ops.Element.BFLOAT16
 
 
 @dataclass(frozen=True)
 class Work:
-    """A call's way through the work space. Every array has a row for each token."""
+    """The program for one kind of call, with its inputs and results. Each of those has a row for each token."""
 
-    inputs: Sequence[int]  # where each array's rows go
-    results: Sequence[tuple[int, Shape]]  # where each one's rows come from, and their shape
-    chunk: int  # the most tokens at a time; 0 if the results are all zero
-    variant: tuple[Hashable, ...]  # what `_operations` takes after the number of tokens
-    is_recorded: bool = True  # `_run` does no more than settle the layer and run the step
+    program: Program
+    inputs: Sequence[Tensor]
+    results: Sequence[Tensor]
+    is_zero: bool = False  # the results are all zero, and nothing need run
+
+    @classmethod
+    def compile(cls, graph: Graph, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Self:
+        graph.keep(*inputs, *results)
+        return cls(compile_graph(graph), inputs, results)
 
     def chunks(self, tokens: int) -> Iterator[range]:
-        for first in range(0, tokens, self.chunk) if self.chunk else ():
-            yield range(first, min(first + self.chunk, tokens))
+        size = self.program.dims[0].limit
+        for first in range(0, 0 if self.is_zero else tokens, size):
+            yield range(first, min(first + size, tokens))
+
+
+def place_works(backend: Backend, works: Sequence[Work]) -> None:
+    """Allocates one arena for them all."""
+    arena = backend.memory.allocate(max(work.program.scratch_bytes for work in works), "work space")
+    for work in works:
+        work.program.place(arena)
 
 
 class _Piece(NamedTuple):
@@ -40,7 +58,7 @@ class _Piece(NamedTuple):
 
     launcher: Any  # the binding's
     tokens: int
-    delivery: Step | None  # where the host has a part, the launcher only receives, and this follows `_run`
+    copy_out: CommandList | None  # where the host has a part, the launcher only copies in, and this comes last
 
 
 class _Prepared(NamedTuple):
@@ -53,32 +71,22 @@ class _Prepared(NamedTuple):
 class ArrayLayer(Handle, ABC):
     _ARRAYS: ClassVar[Sequence[tuple[str, str]]]  # each one's name, and NumPy's letters for the dtypes allowed
     _routed_among = 0  # ops.CopyIn's `experts`
+    _executor: Executor
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
         self._readers: dict[Library, tuple[Any, Any]] = {}  # the binding's ArrayReader and Repeater
         self._short_ways: dict[type, tuple[Callable[..., None], Callable[..., list[Any] | None]]] = {}
         self._prepared: dict[Hashable, _Prepared | None] = {}  # None: by way of the host
-        self._delivering_steps = CommandCache(backend.record, _KEPT_CALLS)
-        self._noted, self._stray = 0, memoryview(bytes(8)).cast("q")  # ops.CopyIn's, allocated at first need
+        self._noted, self._stray = NULL, memoryview(bytes(8)).cast("q")  # ops.CopyIn's, allocated at first need
         self._is_settled = True
 
     @abstractmethod
     def _work(self, mode: int, shapes: Sequence[Shape]) -> Work:
-        """Checks the call. `mode` is all of it but the arrays."""
-
-    @abstractmethod
-    def _operations(self, tokens: int, *variant: Any, **named: Any) -> Iterable[ops.Operation]: ...
-
-    def _run(self, tokens: int, *variant: Any) -> None:
-        """Returns when the device has finished."""
-        self._steps.get(self._operations, tokens, *variant).run()
-
-    def _settle(self) -> None:
-        """Whatever must come between `_run` and a step that is launched without it."""
+        """Checks a call, and returns its program. `mode` stands for all of its arguments but the arrays."""
 
     def _call(self, mode: int, *arrays: Any) -> list[Any]:
-        """The results are of the kind of the first array. On the device, every microsecond here counts."""
+        """Returns results of the first array's kind. On the device, every microsecond here counts."""
         with self._lock:
             if self._is_closed:
                 raise self._closed_error()
@@ -123,20 +131,20 @@ class ArrayLayer(Handle, ABC):
         work, allocate, find_stream, pieces = prepared
         stream, results = find_stream(arrays[0]), allocate()
         addresses[ops.MAX_ARRAYS :] = _padded(list(map(library.address, results)), 0)
-        for launcher, tokens, delivery in pieces:
-            if not (self._is_settled or delivery):
-                self._settle()
+        for launcher, tokens, copy_out in pieces:
+            if not (self._is_settled or copy_out):
+                self._executor.settle()
                 self._is_settled = True
             launcher.launch(stream, addresses)
-            if delivery:
+            if copy_out:
                 self._is_settled = False
-                self._run(tokens, *work.variant)
-                delivery.run()
-        if not work.chunk:
+                self._executor.run(work.program, tokens)
+                copy_out.run()
+        if work.is_zero:
             results[0][...] = 0
         if library.must_wait:
             self._backend.synchronise()
-        elif len(pieces) == 1 and not pieces[0].delivery:
+        elif len(pieces) == 1 and not pieces[0].copy_out:
             repeater.learn(mode, arrays, pieces[0].launcher, allocate, find_stream)
             self._short_ways[type(arrays[0])] = library.check, repeater.repeat
         return results
@@ -149,15 +157,15 @@ class ArrayLayer(Handle, ABC):
         work, tokens = self._work(mode, [array.shape for array in arrays]), len(arrays[0])
         if self._routed_among and (strays := arrays[1][(arrays[1] < -1) | (arrays[1] >= self._routed_among)]).size:
             raise self._stray_error(strays[0])
-        memory, results = self._backend.memory, [np.zeros((tokens, *row), np.float32) for _, row in work.results]
+        memory, results = self._backend.memory, [np.zeros((tokens, *y.row_shape), np.float32) for y in work.results]
         self._is_settled = False
         for chunk in work.chunks(tokens):
             rows = slice(chunk.start, chunk.stop)
-            for address, array, (_, kinds) in zip(work.inputs, arrays, self._ARRAYS, strict=False):
-                memory.upload(address, array[rows].astype(np.float32 if "f" in kinds else np.int32, copy=False))
-            self._run(len(chunk), *work.variant)
-            for (address, _), result in zip(work.results, results, strict=True):
-                memory.copy(result[rows].ctypes.data, address, result[rows].nbytes)
+            for target, array, (_, kinds) in zip(work.inputs, arrays, self._ARRAYS, strict=False):
+                memory.upload(target, array[rows].astype(np.float32 if "f" in kinds else np.int32, copy=False))
+            self._executor.run(work.program, len(chunk))
+            for source, result in zip(work.results, results, strict=True):
+                memory.copy(Tensor.of(result[rows]), source)
         return results
 
     def _stray_error(self, expert: int, more: str = "") -> InputError:
@@ -175,16 +183,16 @@ class ArrayLayer(Handle, ABC):
             if not self._noted:
                 self._stray = self._backend.memory.allocate_pinned((1,), np.int64, "work space").data
                 self._stray[0] = 0
-                self._noted = self._backend.memory.allocate(8 * ops.MAX_ARRAYS, "work space")
-            allocate = library.allocator(like, [(tokens, *row) for _, row in work.results])
+                self._noted = self._backend.memory.empty((ops.MAX_ARRAYS,), np.uint64, "work space")
+            allocate = library.allocator(like, [(tokens, *y.row_shape) for y in work.results])
             pieces = [self._piece(work, layouts, chunk) for chunk in work.chunks(tokens)]
             prepared = _Prepared(work, allocate, library.stream_finder(like), pieces)
-        if len(self._prepared) == _KEPT_CALLS:
+        if len(self._prepared) == KEPT_CALLS:
             del self._prepared[next(iter(self._prepared))]
         return self._prepared.setdefault((library, mode, described), prepared)
 
     def _refusal(self, library: Library, layouts: Sequence[Layout | None]) -> str | None:
-        """Why the kernels cannot read these arrays where they lie."""
+        """Returns why the kernels cannot read these arrays where they lie."""
         plugin, device = self._backend.plugin, self._backend.device
         for layout, (name, kinds) in zip(layouts, self._ARRAYS, strict=False):
             if layout is None:
@@ -198,25 +206,23 @@ class ArrayLayer(Handle, ABC):
         return None
 
     def _piece(self, work: Work, layouts: Sequence[Layout], chunk: range) -> _Piece:
-        tokens, row_words = len(chunk), [prod(row) for _, row in work.results]
+        tokens, row_words = len(chunk), [y.width for y in work.results]
         offsets = (
             *_padded([chunk.start * layout.strides[0] for layout in layouts], 0),
             *_padded([4 * chunk.start * words for words in row_words], 0),
         )
         arrays = _padded(list(map(_strided, work.inputs, layouts)), ops.Strided())
-        stray = np.asarray(self._stray).ctypes.data
-        receive = ops.CopyIn(offsets, arrays, tokens, self._noted, self._routed_among, stray)
-        sources = _padded([address for address, _ in work.results], 0)
-        deliver = ops.CopyOut(sources, _padded([tokens * words for words in row_words], 0), self._noted)
-        if work.is_recorded:
-            step = self._delivering_steps.get(self._delivering, deliver, tokens, *work.variant)
-            if step.whole:
-                return _Piece(self._backend.launcher(receive, step), tokens, None)
-        return _Piece(self._backend.launcher(receive, None), tokens, self._backend.record([deliver]))
-
-    def _delivering(self, deliver: ops.CopyOut, *shape: Any) -> Iterator[ops.Operation]:
-        yield from self._operations(*shape)
-        yield deliver
+        copy_in = ops.CopyIn(
+            offsets, arrays, tokens, self._noted, self._routed_among, Tensor.of(np.asarray(self._stray))
+        )
+        words = _padded([tokens * words for words in row_words], 0)
+        copy_out = ops.CopyOut(_padded(list(work.results), NULL), words, self._noted)
+        if self._executor.is_recorded(work.program):
+            kernels = chain(self._executor.kernels(work.program, tokens), [copy_out])
+            commands = self._executor.commands.get((work.program, tokens, "with its copy out"), kernels)
+            if commands.whole:
+                return _Piece(self._backend.launcher(copy_in, commands), tokens, None)
+        return _Piece(self._backend.launcher(copy_in, None), tokens, self._backend.record([copy_out]))
 
 
 def _padded(items: list[Any], blank: Any) -> tuple[Any, Any, Any]:
@@ -224,7 +230,7 @@ def _padded(items: list[Any], blank: Any) -> tuple[Any, Any, Any]:
     return first, second, third
 
 
-def _strided(target: int, layout: Layout) -> ops.Strided:
+def _strided(target: Tensor, layout: Layout) -> ops.Strided:
     (_, *parts, width), (by_token, *by_part, by_column) = layout.shape, layout.strides
     return ops.Strided(
         target, ops.Element(layout.element or 0), prod(parts), width, (by_token, sum(by_part), by_column)

@@ -9,11 +9,11 @@ import numpy as np
 from strata_core.engine.request import Request
 from strata_core.ops import Activate, Activations, Matrix
 from strata_core.runtime.backend import Backend
-from strata_core.runtime.matmul import allocate_activations, products
+from strata_core.runtime.lowering import matmul_kernels
 from strata_core.runtime.memory import ALIGNMENT, NoRoomError
 from strata_core.util.sizes import MIB
 from strata_core.weights.disk import Disk
-from strata_core.weights.gguf_file import Shard, Tensor
+from strata_core.weights.gguf_file import FileTensor, Shard
 from strata_core.weights.types import QuantType
 
 _SAMPLE_BYTES = 128 * MIB  # several times an APU's last-level cache
@@ -27,7 +27,7 @@ class Placement:
 
 
 def place_weights(
-    backend: Backend, request: Request, shards: Iterable[Shard], host_bytes: int, sample: Tensor
+    backend: Backend, request: Request, shards: Iterable[Shard], host_bytes: int, sample: FileTensor
 ) -> Placement:
     """The disk tier is taken on request, or if the host cannot spare `host_bytes`. `sample` is a large matrix."""
     if host_bytes > backend.memory.pinnable if request.ssd_streaming is None else request.ssd_streaming:
@@ -38,7 +38,7 @@ def place_weights(
     return Placement(None, device.unified_memory and not (device.is_gpu and mapping_is_slow(backend, sample)))
 
 
-def mapping_is_slow(backend: Backend, sample: Tensor) -> bool:
+def mapping_is_slow(backend: Backend, sample: FileTensor) -> bool:
     """Times a GEMV from both kinds of memory, since an integrated GPU may not cache the pages of a mapped file."""
     if not backend.builder or sample.offset % ALIGNMENT:
         return False
@@ -48,11 +48,11 @@ def mapping_is_slow(backend: Backend, sample: Tensor) -> bool:
         with memory.temporary(), memory.mapped_briefly(rows) as mapped:
             if not mapped:
                 return False
-            x = allocate_activations(memory, 1, sample.shape[-1])
+            x = memory.activations(1, sample.shape[-1], "a check")
             backend.record([Activate(memory.place(np.ones(x.width, np.float32), "a check"), x, 1)]).run()
             in_file, on_device = (
-                _gemv_seconds(backend, sample.type, Matrix(address, rows=len(rows)), x)
-                for address in (mapped, memory.place(rows, "a check"))
+                _gemv_seconds(backend, sample.type, Matrix(weights, rows=len(rows)), x)
+                for weights in (mapped, memory.place(rows, "a check"))
             )
     except NoRoomError:  # then there is none for copies of the weights either
         return False
@@ -60,8 +60,8 @@ def mapping_is_slow(backend: Backend, sample: Tensor) -> bool:
 
 
 def _gemv_seconds(backend: Backend, kind: QuantType, matrix: Matrix, x: Activations) -> float:
-    out = backend.memory.allocate(4 * matrix.rows, "a check")
-    step, times = backend.record(products(backend, [(kind, matrix)], x, out, tokens=1)), []
+    out = backend.memory.empty((1, matrix.rows), np.float32, "a check")
+    step, times = backend.record(matmul_kernels(backend, [(kind, matrix)], x, out, tokens=1)), []
     for _ in range(6):
         start = perf_counter()
         step.run()

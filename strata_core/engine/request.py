@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from strata_core.experts.budget import Budget, parse_budget
-from strata_core.ops import MAX_GEMV_TOKENS
 from strata_core.util.errors import InputError, quoted, spelt
 
+MIN_CHUNK = 8  # a decode step's inputs then fit too
 KV_TYPES = ("f16", "int8")
 _PREFILL = re.compile(r"(auto)|(auto:)?(\d{1,9})", re.ASCII)
 
@@ -18,10 +18,9 @@ class Request:
     expert_cache: Budget
     host_cache: Budget
     ssd_streaming: bool | None  # None leaves it to the size of the RAM
-    chunk: int  # most tokens of a prompt at a time; 0 leaves it to the tables
-    chunk_may_yield: bool  # its work space, to an automatic cache
-    kv: str = KV_TYPES[0]  # how keys and values are stored
-    chunk_multiple: int = 1  # set by a model whose prompts may be cut only at multiples of this
+    chunk: int  # most tokens of a prefill at a time; 0 leaves it to the tables
+    chunk_may_yield: bool  # whether it may shrink to leave more for an automatic cache
+    kv: str = KV_TYPES[0]  # the type of the KV cache
 
 
 def parse_request(
@@ -32,10 +31,8 @@ def parse_request(
     kv: str = KV_TYPES[0],
 ) -> Request:
     match = _PREFILL.fullmatch(spelt(prefill).lower()) if isinstance(prefill, str | Integral) else None
-    if not match or int(match[3] or MAX_GEMV_TOKENS) < MAX_GEMV_TOKENS:
-        raise InputError(
-            f"prefill must be auto, N or auto:N, for {MAX_GEMV_TOKENS} tokens or more, not {quoted(prefill)}"
-        )
+    if not match or int(match[3] or MIN_CHUNK) < MIN_CHUNK:
+        raise InputError(f"prefill must be auto, N or auto:N, for {MIN_CHUNK} tokens or more, not {quoted(prefill)}")
     if not isinstance(ssd_streaming, Hashable) or ssd_streaming not in (None, True, False):
         raise InputError(f"ssd_streaming must be True, False or None, not {quoted(ssd_streaming)}")
     if not isinstance(kv, str) or kv not in KV_TYPES:

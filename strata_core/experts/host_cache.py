@@ -1,6 +1,6 @@
 """The disk tier's cache of experts in RAM, which is pinned where the system allows that much.
 
-It evicts the expert that windows have asked for least, by a count that fades. What a prompt or a guess brings in adds
+It evicts the expert that decode has asked for least, by a count that fades. What a prefill or a prefetch brings in adds
 nothing to that count, so it goes first.
 """
 
@@ -30,7 +30,7 @@ class HostPool:
             self.slot_of.flat[self.owner[slot]], self.owner[slot] = -1, -1
 
     def coldest(self, count: int, spared: Indices) -> Indices:
-        """Up to `count` slots, empty ones first."""
+        """Returns up to `count` slots, empty ones first."""
         keys = np.where(self.owner < 0, -np.inf, np.maximum(self.heat.flat[self.owner], -1))
         keys[spared] = np.inf
         slots = np.argsort(keys, kind="stable")[:count]
@@ -61,18 +61,18 @@ class HostCache:
             now = self._visits / (_HALF_LIFE * len(self._experts.layers))
             pool.heat[row, experts] = np.logaddexp2(pool.heat[row, experts], now)
         held = pool.slot_of[row, experts]
-        for slot in pool.arriving.keys() - set(held.tolist()):  # wrong guesses must not hold up what is needed
+        for slot in pool.arriving.keys() - set(held.tolist()):  # wrong prefetches must not hold up what is needed
             if not all(read.done() and not read.exception() for read in pool.arriving[slot]):
                 pool.vacate(slot)
             pool.arriving.pop(slot, None)
         self.hit_bytes += int(np.sum(held >= 0)) * self._experts.layers[layer].nbytes
-        self.read_ahead(layer, experts)
+        self.prefetch(layer, experts)
         finish([read for reads in pool.arriving.values() for read in reads])
         pool.arriving.clear()
         return np.asarray(pool.slot_of[row, experts])
 
-    def read_ahead(self, layer: int, experts: Indices) -> None:
-        """Starts on as many of these as there is room for, and does not wait. The device must be idle."""
+    def prefetch(self, layer: int, experts: Indices) -> None:
+        """Starts reading as many of these as there is room for, and does not wait. The device must be idle."""
         pool, tensors = self.pools[layer], self._experts.layers[layer]
         row = pool.plan.layers.index(layer)
         held = pool.slot_of[row, experts]
@@ -91,7 +91,7 @@ class HostCache:
             self.read_bytes += tensors.nbytes
 
     def clear(self) -> None:
-        """After a failure, when a record may name bytes that never arrived."""
+        """Empties the cache after a failure, when a record may name bytes that never arrived."""
         self._disk.drain()
         for pool in self.pools.values():
             pool.arriving.clear()

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from strata_core import ops
 from strata_core.experts import policy
 from strata_core.experts.plan import PoolPlan
+from strata_core.ops.tensor import Tensor
 from strata_core.runtime.memory import Memory
 
 
@@ -17,14 +18,14 @@ class Routing:
     """A step's choices of experts in one layer."""
 
     layer: int
-    ids: int  # the address of each pair's expert
+    ids: Tensor  # each pair's expert
     tokens: int
     pairs: int
     groups: ops.Groups
 
 
 @dataclass
-class Holdings:
+class SlotRecords:
     """The host's copy of what `ops.Pool` records of each slot."""
 
     owner: NDArray[np.int32]
@@ -39,28 +40,40 @@ class Holdings:
 
 class Pool:
     def __init__(self, memory: Memory, plan: PoolPlan, experts: int) -> None:
-        self._memory, self.plan, self.shape = memory, plan, (len(plan.layers), experts)
-        self.slabs = tuple(memory.allocate(plan.slots * stride, "expert cache") for stride in plan.strides)
-        layers, entries = len(plan.layers), len(plan.layers) * experts
-        by_layer = entries, ops.RATES * entries, layers * ops.HISTORY * ops.HISTORY_WIDTH // 2
-        words = *by_layer, ops.HISTORY, plan.slots, plan.slots, plan.slots, 1  # in the order of ops.Pool
-        addresses = (memory.allocate(4 * count, "cache records") for count in words)
-        self.records = ops.Pool(plan.slots, layers, *addresses, stale_after=policy.STALE_TOKENS * layers)  # type: ignore[misc]
+        layers, slots = len(plan.layers), plan.slots
+        self._memory, self.plan, self.shape = memory, plan, (layers, experts)
+        self.slabs = tuple(memory.empty((slots, stride), np.uint8, "expert cache") for stride in plan.strides)
+
+        def record(dtype: type, *shape: int) -> Tensor:
+            return memory.empty(shape, dtype, "cache records")
+
+        self.records = ops.Pool(
+            slots,
+            layers,
+            slot_of=record(np.int32, layers, experts),
+            rates=record(np.uint32, layers, ops.RATES, experts),
+            history=record(np.int16, layers, ops.HISTORY, ops.HISTORY_WIDTH),
+            matches=record(np.uint32, ops.HISTORY),
+            owner=record(np.int32, slots),
+            score=record(np.uint32, slots),
+            last_used=record(np.uint32, slots),
+            clock=record(np.uint32, 1),
+            stale_after=policy.STALE_TOKENS * layers,
+        )
 
     def row(self, layer: int) -> int:
         return self.plan.layers.index(layer)
 
     def clear(self) -> None:
-        """Forget every resident, and all that the policy has learnt."""
-        self.write(Holdings.empty(self.plan.slots))
-        self._memory.upload(self.records.rates, np.zeros((ops.RATES, *self.shape), np.uint32))
-        self._memory.upload(
-            self.records.history, np.full((self.shape[0], ops.HISTORY, ops.HISTORY_WIDTH), -1, np.int16)
-        )
-        self._memory.upload(self.records.matches, np.zeros(ops.HISTORY, np.uint32))
+        """Forgets every resident, and all that the policy has learnt."""
+        records = self.records
+        self.write(SlotRecords.empty(self.plan.slots))
+        self._memory.upload(records.rates, np.zeros(records.rates.shape, np.uint32))
+        self._memory.upload(records.history, np.full(records.history.shape, -1, np.int16))
+        self._memory.upload(records.matches, np.zeros(records.matches.shape, np.uint32))
 
-    def resolve(self, routing: Routing, wave: range, statistics: int, misses: int, lru: bool) -> ops.CacheLookup:
-        """`statistics` and `misses` are where it is to count and to list."""
+    def lookup(self, routing: Routing, wave: range, statistics: Tensor, misses: Tensor, lru: bool) -> ops.CacheLookup:
+        """Returns the lookup of a wave's experts, which counts in `statistics` and lists what is missing in `misses`."""
         return ops.CacheLookup(
             routing.ids,
             routing.pairs,
@@ -77,23 +90,22 @@ class Pool:
             policy.VOTES_AHEAD,
         )
 
-    def read(self) -> Holdings:
-        empty = vars(Holdings.empty(self.plan.slots))
-        return Holdings(
-            *(self._memory.download(getattr(self.records, name), a.shape, a.dtype) for name, a in empty.items())
+    def read(self) -> SlotRecords:
+        records = self.records
+        return SlotRecords(
+            *map(self._memory.download, (records.owner, records.score, records.last_used, records.clock))
         )
 
-    def write(self, held: Holdings) -> None:
+    def write(self, held: SlotRecords) -> None:
         for name, array in (*vars(held).items(), ("slot_of", self.slots_by_expert(held.owner))):
             self._memory.upload(getattr(self.records, name), array)
 
     def slots_by_expert(self, owner: NDArray[np.int32]) -> NDArray[np.int32]:
-        """The inverse of `owner`, as [layers, experts]."""
+        """Returns the inverse of `owner`, as [layers, experts]."""
         slot_of, taken = np.full(self.shape, -1, np.int32), np.flatnonzero(owner >= 0)
         slot_of.flat[owner[taken]] = taken
         return slot_of
 
     def resident_slots(self, layer: int) -> NDArray[np.int32]:
-        """Each of a layer's experts' slot, or -1, as the device has it."""
-        experts = self.shape[1]
-        return self._memory.download(self.records.slot_of + 4 * experts * self.row(layer), (experts,), np.int32)
+        """Returns the slot of each of a layer's experts, or -1, as the device has it."""
+        return self._memory.download(self.records.slot_of[self.row(layer)])

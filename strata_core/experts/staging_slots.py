@@ -1,4 +1,4 @@
-"""The slots that prompts borrow from a pool."""
+"""The slots that prefill borrows from a pool to stage its misses."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from strata_core.ops import SCORE_EMPTY, SCORE_LEAST, SCORE_TRANSIENT
 
 
 class StagingSlots:
-    """From a prompt's start until the next window, a pool's true records are here, and the device's are out of date."""
+    """From a prefill until the next decode step, a pool's true records are here, and the device's are out of date."""
 
     def __init__(self, pool: Pool, lru: bool) -> None:
         self.pool, self._held = pool, pool.read()
@@ -25,11 +25,11 @@ class StagingSlots:
         return self._coldest[: self._lent]
 
     def places(self, layer: int) -> Indices:
-        """A copy of each expert's slot, or -1."""
+        """Returns a copy of each expert's slot, or -1."""
         return np.array(self.slot_of[self.pool.row(layer)])
 
     def borrow(self, most: int, layers_at_once: int) -> None:
-        """Enough slots for all that any layer lacks, that many times over, up to `most`. None may be in use."""
+        """Takes enough slots for all that any layer lacks, that many times over, up to `most`. None may be in use."""
         each_has_its_own = self.pool.plan.slots == self.slot_of.size
         if each_has_its_own or self._lent >= most:
             return
@@ -40,12 +40,12 @@ class StagingSlots:
             self._lent = needed
 
     def next_half(self) -> Indices:
-        """The lent slots' two halves take turns: one is filled while the other is read. A half may have no slots."""
+        """Returns the two halves in turn: one is filled while the other is read. A half may have no slots."""
         self._turn ^= 1
         return self.lent[self._turn ^ 1 :: 2]
 
     def room(self, layer: int) -> int:
-        """The empty slots that are not lent, as far as the layer's share of the pool goes."""
+        """Counts the empty slots that are not lent, as far as the layer's share of the pool goes."""
         if self._empty <= self._lent:
             return 0
         share = -(-self.pool.plan.slots // self.pool.shape[0]) - int(np.sum(self.places(layer) >= 0))
@@ -64,7 +64,7 @@ class StagingSlots:
         return slots
 
     def end(self) -> tuple[Indices, Indices, int]:
-        """Writes the records back. Returns the slots to refill, their owners, and how many owners are not score it."""
+        """Writes the records back. Returns the slots to refill, their owners, and how many were evicted instead."""
         held, lent = self._held, self.lent
         owed, dropped = lent[held.score[lent] >= SCORE_LEAST], lent[held.score[lent] == SCORE_TRANSIENT]
         held.owner[dropped], held.score[dropped] = -1, SCORE_EMPTY

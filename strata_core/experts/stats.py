@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+TIERS = "cache", "mapping", "host_cache", "disk"
+
 
 @dataclass(frozen=True)
 class CacheStats:

@@ -1,30 +1,72 @@
-"""The architectures that can be loaded."""
+"""The architectures that can be loaded, and the reading of a file as one of them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from strata_core.models import gpt_oss, granitemoe, qwen3moe, qwen4exp, qwen35moe
-from strata_core.models.base import Transformer, main_layers
+from strata_core.models.base import Model
+from strata_core.models.gpt_oss import GptOss
+from strata_core.models.granitemoe import GraniteMoe
+from strata_core.models.llama import Llama
+from strata_core.models.qwen3moe import Qwen3Moe
+from strata_core.models.qwen4exp import Qwen4Exp
+from strata_core.models.qwen35moe import Qwen35Moe
+from strata_core.nn import Weights
 from strata_core.util.errors import InputError, file_error
+from strata_core.weights.experts import ExpertSet, refuse_transformed_weights
 from strata_core.weights.gguf_file import ModelFile
+from strata_core.weights.types import QuantType
 
-ARCHITECTURES: dict[str, Callable[[ModelFile], Transformer]] = {
-    "gpt-oss": gpt_oss.build,
-    "granitemoe": granitemoe.build,
-    "qwen35moe": qwen35moe.build,
-    "qwen3moe": qwen3moe.build,
-    "qwen4exp": qwen4exp.build,
+ARCHITECTURES: dict[str, Callable[[Weights], Model]] = {
+    "gpt-oss": GptOss,
+    "granitemoe": GraniteMoe,
+    "llama": Llama,
+    "qwen35moe": Qwen35Moe,
+    "qwen3moe": Qwen3Moe,
+    "qwen4exp": Qwen4Exp,
 }
 
 
-def read_network(file: ModelFile, draft: str = "off") -> Transformer:
+@dataclass(frozen=True)
+class Network:
+    """A model whose file has been checked whole, with what it will need on a device."""
+
+    model: Model
+    weights: Weights
+    experts: ExpertSet | None  # None for a dense model
+
+    @property
+    def vocabulary(self) -> int:
+        return self.model.embedding.vocabulary
+
+    @property
+    def types(self) -> list[QuantType]:
+        """The weight types whose kernels it needs."""
+        tables = [lookup.table.type for lookup in self.model.lookups]
+        return [*tables, *self.weights.matrix_types, *(self.experts.types if self.experts else ())]
+
+    @property
+    def profiled_experts(self) -> ExpertSet | None:
+        """The experts that a profile covers, which leaves out an MTP head's."""
+        layers = self.experts.layers.items() if self.experts else ()
+        return self.experts and replace(
+            self.experts, layers={n: layer for n, layer in layers if n < self.weights.layers}
+        )
+
+
+def read_network(file: ModelFile, draft: str = "off") -> Network:
     """Checks the whole file, and touches no device."""
     if file.architecture not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
         raise file_error(file.path, f"has the architecture {file.architecture!r}; those supported are {known}")
+    refuse_transformed_weights(file)
+    weights = Weights(file)
     if draft != "mtp":
-        return ARCHITECTURES[file.architecture](file)
-    if file.architecture != "qwen4exp":
+        model = ARCHITECTURES[file.architecture](weights)
+    elif file.architecture != "qwen4exp":
         raise InputError(f"draft mtp is for qwen4exp models, and this is {file.architecture}: try lookup")
-    if f"blk.{len(main_layers(file))}.nextn.eh_proj.weight" not in file.tensors:
+    elif "nextn.eh_proj.weight" not in weights.block(weights.layers):
         raise file_error(file.path, "has no MTP head to draft with: try lookup")
-    return qwen4exp.build(file, drafts=True)
+    else:
+        model = Qwen4Exp(weights, with_mtp=True)
+    weights.refuse_unread()
+    return Network(model, weights, weights.used_experts())

@@ -1,22 +1,30 @@
-"""OpenAI's gpt-oss: biases everywhere, a sink for each head, and a short window in every other layer."""
+"""OpenAI's gpt-oss: biases everywhere, a sink for each head, and a sliding window in every other layer."""
 
-from strata_core.models.base import Transformer, main_layers
-from strata_core.nn.attention import Attention
-from strata_core.nn.moe import Mixture
-from strata_core.nn.norm import PlainResidual
-from strata_core.nn.rope import AttentionShape
-from strata_core.nn.weights import DenseWeights
-from strata_core.weights.gguf_file import ModelFile
+from strata_core import nn
+from strata_core.models.base import Model
+from strata_core.nn import Step, Tensor, Weights
 
 
-def build(file: ModelFile) -> Transformer:
-    weights, layers = DenseWeights(file), main_layers(file)
-    shape = AttentionShape.read(file, interleaved_rotation=False, normalises_heads=False)
-    slides = file.integers("{arch}.attention.sliding_window_pattern", len(layers)) or [n % 2 == 0 for n in layers]
-    windows = {n: file.integer("{arch}.attention.sliding_window") for n in layers if slides[n]}
-    return Transformer(
-        weights,
-        PlainResidual(weights, layers, "post_attention_norm"),
-        [Attention(weights, layers, shape, has_biases_and_sinks=True, windows=windows)],
-        Mixture(weights, layers, has_biases=True),
-    )
+class GptOssLayer:
+    def __init__(self, weights: Weights, config: nn.AttentionConfig, rope: nn.RoPE) -> None:
+        pattern = weights.file.integers("{arch}.attention.sliding_window_pattern", weights.layers)
+        slides = pattern[weights.layer] if pattern else weights.layer % 2 == 0
+        window = weights.file.integer("{arch}.attention.sliding_window") if slides else 0
+        self.attention_norm = nn.RMSNorm(weights, "attn_norm")
+        self.attention = nn.Attention(weights, config, rope, bias=True, sinks=True, window=window)
+        self.ffn_norm = nn.RMSNorm(weights, "post_attention_norm")
+        self.moe = nn.MoE(weights, router_bias=True)
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), step)
+        return x + self.moe(self.ffn_norm(x), step)
+
+
+class GptOss(Model):
+    def __init__(self, weights: Weights) -> None:
+        config = nn.AttentionConfig.read(weights)
+        rope = nn.RoPE(weights.file, config.head_size)
+        self.embedding = nn.Embedding(weights)
+        self.layers = [GptOssLayer(block, config, rope) for block in weights.blocks()]
+        self.norm = nn.RMSNorm(weights, "output_norm")
+        self.head = nn.output_head(weights)

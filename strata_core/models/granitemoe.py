@@ -1,25 +1,33 @@
 """IBM's Granite mixtures of experts: Llama's block, with a constant factor at four places."""
 
-from strata_core.models.base import Transformer, main_layers
-from strata_core.nn.attention import Attention
-from strata_core.nn.moe import Mixture
-from strata_core.nn.norm import PlainResidual
-from strata_core.nn.rope import AttentionShape
-from strata_core.nn.weights import DenseWeights
-from strata_core.weights.gguf_file import ModelFile
+from strata_core import nn
+from strata_core.models.base import Model
+from strata_core.nn import Step, Tensor, Weights
 
 
-def build(file: ModelFile) -> Transformer:
-    def factor(key: str) -> float:
-        return file.number("{arch}." + key, 0.0) or 1.0
+def _factor(weights: Weights, key: str) -> float:
+    return weights.file.number("{arch}." + key, 0.0) or 1.0
 
-    weights, layers, scale = DenseWeights(file), main_layers(file), file.number("{arch}.attention.scale", 0.0)
-    # The converter reorders the rows of q and k so that neighbouring elements turn together.
-    shape = AttentionShape.read(file, interleaved_rotation=True, normalises_heads=False, scale=scale)
-    return Transformer(
-        weights,
-        PlainResidual(weights, layers, "ffn_norm", factor("residual_scale"), 1 / factor("logit_scale")),
-        [Attention(weights, layers, shape)],
-        Mixture(weights, layers),
-        embedding_scale=factor("embedding_scale"),
-    )
+
+class GraniteMoeLayer:
+    def __init__(self, weights: Weights, config: nn.AttentionConfig, rope: nn.RoPE) -> None:
+        self.attention_norm = nn.RMSNorm(weights, "attn_norm")
+        self.attention = nn.Attention(weights, config, rope)
+        self.ffn_norm = nn.RMSNorm(weights, "ffn_norm")
+        self.moe = nn.MoE(weights)
+        self.residual_scale = _factor(weights, "residual_scale")
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), step) * self.residual_scale
+        return x + self.moe(self.ffn_norm(x), step) * self.residual_scale
+
+
+class GraniteMoe(Model):
+    def __init__(self, weights: Weights) -> None:
+        config = nn.AttentionConfig.read(weights, scale=weights.file.number("{arch}.attention.scale", 0.0))
+        # The converter reorders the rows of q and k so that neighbouring elements rotate together.
+        rope = nn.RoPE(weights.file, config.head_size, interleaved=True)
+        self.embedding = nn.Embedding(weights, scale=_factor(weights, "embedding_scale"))
+        self.layers = [GraniteMoeLayer(block, config, rope) for block in weights.blocks()]
+        self.norm = nn.RMSNorm(weights, "output_norm", scale=1 / _factor(weights, "logit_scale"))
+        self.head = nn.output_head(weights)

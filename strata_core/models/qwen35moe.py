@@ -1,22 +1,33 @@
 """Qwen3.5 and 3.6, such as 35B-A3B: gated DeltaNet in most layers, gated attention in the rest, a shared expert."""
 
-from strata_core.models.base import Transformer, main_layers
-from strata_core.nn.attention import Attention
-from strata_core.nn.delta_net import DeltaNet, split_layers
-from strata_core.nn.moe import Mixture
-from strata_core.nn.norm import PlainResidual
-from strata_core.nn.rope import AttentionShape
-from strata_core.nn.weights import DenseWeights
-from strata_core.weights.gguf_file import ModelFile
+from strata_core import nn
+from strata_core.models.base import Layer, Model
+from strata_core.nn import Step, Tensor, Weights
 
 
-def build(file: ModelFile) -> Transformer:
-    weights, layers = DenseWeights(file), main_layers(file)
-    recurrent, attending = split_layers(file, layers)
-    shape = AttentionShape.read(file, interleaved_rotation=False, normalises_heads=True)
-    return Transformer(
-        weights,
-        PlainResidual(weights, layers, "post_attention_norm"),
-        [DeltaNet(weights, recurrent, gates_by_sigmoid=False), Attention(weights, attending, shape, is_gated=True)],
-        Mixture(weights, layers, is_shared=True),
-    )
+class Qwen35MoeLayer:
+    def __init__(self, weights: Weights, attention: Layer) -> None:
+        self.attention_norm = nn.RMSNorm(weights, "attn_norm")
+        self.attention = attention
+        self.ffn_norm = nn.RMSNorm(weights, "post_attention_norm")
+        self.moe = nn.MoE(weights, shared=nn.SharedExpert(weights))
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), step)
+        return x + self.moe(self.ffn_norm(x), step)
+
+
+class Qwen35Moe(Model):
+    def __init__(self, weights: Weights) -> None:
+        config, recurrent = nn.AttentionConfig.read(weights), nn.recurrent_layers(weights)
+        rope = nn.RoPE(weights.file, config.head_size)
+
+        def attention(block: Weights) -> Layer:
+            if block.layer in recurrent:
+                return nn.DeltaNet(block)
+            return nn.Attention(block, config, rope, qk_norm=True, gated=True)
+
+        self.embedding = nn.Embedding(weights)
+        self.layers = [Qwen35MoeLayer(block, attention(block)) for block in weights.blocks()]
+        self.norm = nn.RMSNorm(weights, "output_norm")
+        self.head = nn.output_head(weights)

@@ -1,15 +1,27 @@
 """Qwen3's mixtures of experts, such as Qwen3-30B-A3B."""
 
-from strata_core.models.base import Transformer, main_layers
-from strata_core.nn.attention import Attention
-from strata_core.nn.moe import Mixture
-from strata_core.nn.norm import PlainResidual
-from strata_core.nn.rope import AttentionShape
-from strata_core.nn.weights import DenseWeights
-from strata_core.weights.gguf_file import ModelFile
+from strata_core import nn
+from strata_core.models.base import Model
+from strata_core.nn import Step, Tensor, Weights
 
 
-def build(file: ModelFile) -> Transformer:
-    weights, layers = DenseWeights(file), main_layers(file)
-    attention = Attention(weights, layers, AttentionShape.read(file, interleaved_rotation=False, normalises_heads=True))
-    return Transformer(weights, PlainResidual(weights, layers, "ffn_norm"), [attention], Mixture(weights, layers))
+class Qwen3MoeLayer:
+    def __init__(self, weights: Weights, config: nn.AttentionConfig, rope: nn.RoPE) -> None:
+        self.attention_norm = nn.RMSNorm(weights, "attn_norm")
+        self.attention = nn.Attention(weights, config, rope, qk_norm=True)
+        self.ffn_norm = nn.RMSNorm(weights, "ffn_norm")
+        self.moe = nn.MoE(weights)
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), step)
+        return x + self.moe(self.ffn_norm(x), step)
+
+
+class Qwen3Moe(Model):
+    def __init__(self, weights: Weights) -> None:
+        config = nn.AttentionConfig.read(weights)
+        rope = nn.RoPE(weights.file, config.head_size)
+        self.embedding = nn.Embedding(weights)
+        self.layers = [Qwen3MoeLayer(block, config, rope) for block in weights.blocks()]
+        self.norm = nn.RMSNorm(weights, "output_norm")
+        self.head = nn.output_head(weights)

@@ -1,31 +1,90 @@
-"""Qwen3.8-Flash-Next: Qwen3.5's block with a gated residual, sparse attention and a table of n-grams."""
+"""Qwen3.8-Flash-Next: Qwen3.5's block with hyper-connections, sparse attention, an n-gram table and an MTP head."""
 
-from strata_core.models.base import Transformer, main_layers
-from strata_core.nn.attention import Attention
-from strata_core.nn.delta_net import DeltaNet, split_layers
-from strata_core.nn.hyper_connections import StreamsResidual
-from strata_core.nn.moe import Mixture
-from strata_core.nn.mtp import DraftInput
-from strata_core.nn.ngrams import NGrams
-from strata_core.nn.rope import AttentionShape
-from strata_core.nn.weights import DenseWeights
-from strata_core.weights.gguf_file import ModelFile
+from strata_core import nn
+from strata_core.models.base import Layer, Model
+from strata_core.nn import Step, Tensor, Weights
+from strata_core.nn.step import TableLookup
+from strata_core.ops.tensor import NULL
 
 
-def build(file: ModelFile, drafts: bool = False) -> Transformer:
-    """If it `drafts`, it has one more block, of attention."""
-    weights, layers = DenseWeights(file), main_layers(file)
-    recurrent, attending = split_layers(file, layers)
-    shape = AttentionShape.read(file, interleaved_rotation=False, normalises_heads=True)
-    ngrams = NGrams(weights, layers) if file.integers("{arch}.ple.layers") else None
-    return Transformer(
-        weights,
-        StreamsResidual(weights, layers, ngrams, drafts),
-        [
-            DeltaNet(weights, recurrent, gates_by_sigmoid=True),  # a file does not say; the released model does so
-            Attention(weights, attending + [len(layers)] * drafts, shape, is_gated=True, is_sparse=True),
-        ],
-        Mixture(weights, range(len(layers) + drafts), is_shared=True),
-        ngrams=ngrams,
-        draft_input=DraftInput(weights, len(layers)) if drafts else None,
-    )
+class Qwen4ExpLayer:
+    """Its residual is several streams, [tokens, streams, hidden]."""
+
+    def __init__(self, weights: Weights, attention: Layer) -> None:
+        self.attention_hc = nn.HyperConnection.load(weights, "hc_attn")
+        self.attention = attention
+        self.ffn_hc = nn.HyperConnection.load(weights, "hc_ffn")
+        self.moe = nn.MoE(weights, shared=nn.SharedExpert(weights))
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        h, injection = self.attention_hc.read(x)
+        x = self.attention_hc.write(x, self.attention(h, step), injection)
+        h, injection = self.ffn_hc.read(x)
+        return self.ffn_hc.write(x, self.moe(h, step), injection)
+
+
+class Qwen4ExpMtp:
+    """One more layer, which predicts the token after the next from the model's streams and the next one's embedding."""
+
+    def __init__(self, weights: Weights, attention: Layer) -> None:
+        self.input = nn.MtpInput(weights)
+        self.layer = Qwen4ExpLayer(weights, attention)
+        self.output_hc = nn.HyperConnection.load(weights, "nextn.hc_head", injects=False)
+        self.width = int(self.output_hc.up.rows)
+
+    def follow(self, embedded: Tensor, streams: Tensor, step: Step) -> None:
+        """Fills the head's KV cache for the tokens that the model has just read."""
+        last = step.cache.state(self, 1, self.width)  # the model's streams for the sequence's last token
+        x = self.input(embedded, streams, last, step)
+        step.graph.gather(streams, step.last_row, out=last)
+        if step.is_prefill:  # the expert cache schedules a prefill through every layer
+            self.layer(x, step)
+        else:
+            self.layer.attention(self.layer.attention_hc.read(x)[0], step)
+
+    def draft(self, embedded: Tensor, step: Step, is_first: bool) -> Tensor:
+        drafted = step.cache.tensor((self, "drafted"), "recurrent state", (1, self.width))  # the head's own streams
+        before = step.cache.state(self, 1, self.width) if is_first else drafted
+        x = self.layer(self.input(embedded, NULL, before, step), step)
+        hidden, _ = self.output_hc.read(x)
+        step.graph.gather(x, step.last_row, out=drafted)
+        return hidden
+
+
+class Qwen4Exp(Model):
+    mtp: Qwen4ExpMtp | None
+
+    def __init__(self, weights: Weights, with_mtp: bool = False) -> None:
+        file, config, recurrent = weights.file, nn.AttentionConfig.read(weights), nn.recurrent_layers(weights)
+        rope = nn.RoPE(file, config.head_size)
+        sparse = nn.IndexerConfig(file, rope)
+
+        def attention(block: Weights) -> Layer:
+            if block.layer in recurrent:
+                return nn.DeltaNet(block, sigmoid_gate=True)  # a file does not say; the released model does so
+            return nn.Attention(block, config, rope, qk_norm=True, gated=True, indexer=nn.Indexer(block, sparse))
+
+        self.streams = file.integer("{arch}.hyper_connection.count")
+        self.embedding = nn.Embedding(weights)
+        self.ngrams = nn.NgramEmbedding(weights) if file.integers("{arch}.ple.layers") else None
+        self.layers = [Qwen4ExpLayer(block, attention(block)) for block in weights.blocks()]
+        self.output_hc = nn.HyperConnection.load(weights, "output_hc", injects=False)
+        self.head = nn.output_head(weights)
+        following = weights.block(weights.layers)
+        self.mtp = Qwen4ExpMtp(following, attention(following)) if with_mtp else None
+
+    @property
+    def lookups(self) -> list[TableLookup]:
+        return [self.embedding.lookup, *([self.ngrams.lookup] if self.ngrams else [])]
+
+    def __call__(self, step: Step) -> Tensor:
+        embedded = self.embedding(step)
+        x = nn.expand_streams(embedded, self.streams)
+        for number, layer in enumerate(self.layers):
+            if self.ngrams and number == self.ngrams.layer:
+                x = self.ngrams(x, step)
+            x = layer(x, step)
+        hidden, _ = self.output_hc.read(x)
+        if self.mtp:
+            self.mtp.follow(embedded, x, step)
+        return hidden

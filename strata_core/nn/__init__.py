@@ -1,0 +1,41 @@
+"""The layers that models are made of. A layer names its weights when it is made, and emits operations when called."""
+
+from strata_core.nn.attention import Attention, AttentionConfig
+from strata_core.nn.delta_net import DeltaNet, recurrent_layers
+from strata_core.nn.embedding import Embedding
+from strata_core.nn.hyper_connections import HyperConnection, expand_streams
+from strata_core.nn.indexer import Indexer, IndexerConfig
+from strata_core.nn.linear import Linear, output_head
+from strata_core.nn.mlp import MLP
+from strata_core.nn.moe import MoE, SharedExpert
+from strata_core.nn.mtp import MtpInput
+from strata_core.nn.ngrams import NgramEmbedding
+from strata_core.nn.norm import RMSNorm
+from strata_core.nn.rope import RoPE
+from strata_core.nn.step import Step
+from strata_core.nn.weights import Weights
+from strata_core.ops.tensor import Tensor
+
+__all__ = [
+    "MLP",
+    "Attention",
+    "AttentionConfig",
+    "DeltaNet",
+    "Embedding",
+    "HyperConnection",
+    "Indexer",
+    "IndexerConfig",
+    "Linear",
+    "MoE",
+    "MtpInput",
+    "NgramEmbedding",
+    "RMSNorm",
+    "RoPE",
+    "SharedExpert",
+    "Step",
+    "Tensor",
+    "Weights",
+    "expand_streams",
+    "output_head",
+    "recurrent_layers",
+]

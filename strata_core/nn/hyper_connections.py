@@ -1,93 +1,117 @@
-"""A whole model's gated residual."""
+"""Hyper-connections: a residual of several streams, read through a low-rank gate and written with learnt weights."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 from strata_core import ops
-from strata_core.api.gated_residual import GatedWeights, gated_products, has_gated_kernels
-from strata_core.nn.ngrams import NGrams
-from strata_core.nn.norm import Residual
-from strata_core.nn.step import Batch
-from strata_core.nn.weights import DenseWeights
+from strata_core.nn.linear import Linear
+from strata_core.nn.norm import require_width
+from strata_core.nn.weights import Weights
+from strata_core.ops.composite import MatMul
+from strata_core.ops.graph import Graph, graph_of
+from strata_core.ops.tensor import NULL, Tensor
 from strata_core.util.errors import file_error
+from strata_core.weights.types import QuantType
 
-_TILED_TYPES = "BF16", "Q8_0"
+_GEMM_TYPES = "BF16", "Q8_0"  # of the kernels that round their weights to bfloat16
 
 
-class StreamsResidual(Residual):
-    def __init__(self, weights: DenseWeights, layers: range, ngrams: NGrams | None, drafts: bool) -> None:
-        super().__init__(weights, multiple=ops.ACTIVATION_BLOCK)
-        file, self._ngrams = weights.file, ngrams
-        self._count, self._rank = (file.integer("{arch}.hyper_connection." + key) for key in ("count", "low_rank"))
-        if self._count > ops.MAX_STREAMS or self._rank % 8 or self._rank > ops.MAX_RANK:
-            raise file_error(file.path, f"has {self._count} streams and gates of rank {self._rank}: not supported")
-        self._weights = [self._read(weights, f"blk.{n}.hc_{half}", True) for n in layers for half in ("attn", "ffn")]
-        self._weights.append(self._read(weights, "output_hc", False))
-        for name in ("hc_attn", "hc_ffn", "nextn.hc_head") * drafts:
-            self._weights.append(self._read(weights, f"blk.{len(layers)}.{name}", name != "nextn.hc_head"))
+def has_fused_kernels(kind: QuantType) -> bool:
+    return kind.is_float or kind.name == "Q8_0"
 
-    def _read(self, weights: DenseWeights, prefix: str, injects: bool) -> GatedWeights:
-        width = self._count * self.hidden
-        rows = {f"{prefix}_down.weight": self._rank} | ({f"{prefix}_inject.weight": self._count} if injects else {})
-        down, *inject = map(weights.keep, weights.side_by_side(f"{prefix}_down_inject.weight", rows, width))
-        up = weights.matrix(f"{prefix}_up.weight", width, self._rank)
-        return GatedWeights(weights.vector(f"{prefix}_norm.weight", width), down, up, inject[0] if inject else None)
 
-    def _has_tiles(self, weights: GatedWeights) -> bool:
-        """Tiles of its own, which round its weights to bfloat16."""
-        suits = weights.down.type.name in _TILED_TYPES and weights.up.type.name in _TILED_TYPES
-        is_alike = not weights.inject or weights.inject.type == weights.down.type
-        return self._backend.has_tiles and self._count <= ops.TILE_STREAMS and suits and is_alike
+def _splits(graph: Graph) -> bool:
+    return graph.settings.text("GR_PATH") != "plain"
 
-    def take_work_space(self, chunk: int) -> None:
-        count, rank, width = self._count, self._rank, self._count * self.hidden
-        self._slices, others = -(-width // ops.HYPER_SLICE), [w for w in self._weights if not self._has_tiles(w)]
-        self.stream, self._normalised = (self._floats(chunk, width) for _ in range(2))
-        self.embedded, self._low, self._injection = (self._floats(chunk, size) for size in (self.hidden, rank, count))
-        self._partials = self._floats(chunk, self._slices, rank + count)
-        self._gates = self._floats(chunk, width) if others else 0
-        self._wide = self._inputs(chunk, width, [])  # floats read `normalised` itself
-        self._narrow = self._inputs(chunk, rank, [joint.up for joint in others])
 
-    def join(self, joint: int, output: ops.WeightedSum, x: ops.Activations, batch: Batch) -> Iterator[ops.Operation]:
-        weights, tokens, spare = self._weights[joint], batch.tokens, self.embedded  # which joint 0 has done with
-        streams = ops.HyperState(tokens, self._count, self.hidden, self._rank, self._normalised, self._partials)
-        split = self._backend.settings.text("GR_PATH") != "plain"
-        written, injection = (output.values, self._injection) if joint else (self.embedded, 0)
-        if output.count and output != ops.WeightedSum(output.values, 1):
-            yield ops.Combine(output, written := spare, tokens, self.hidden)
-        if self._ngrams and joint == 2 * self._ngrams.layer:
-            yield ops.HyperNorm(streams, self.stream, written, injection, 0, self._epsilon, split)
-            yield from self._ngrams(streams, self.stream, batch)
-            written = 0
-        norm = ops.HyperNorm(streams, self.stream, written, injection, weights.gain.address, self._epsilon, split)
-        if batch.is_prefill and self._has_tiles(weights):
-            yield replace(norm, forms=self._wide.prompt)
-            yield from self._read_on_tiles(weights, streams, x)
-        elif not batch.is_prefill and all(has_gated_kernels(weight.type) for weight in weights):
-            yield norm
-            yield from gated_products(self._backend, weights, streams, spare, self._injection)
-            yield ops.Activate(spare, x, tokens)
-        else:
-            yield from self._read_by_products(weights, norm, x, batch)
+def _write(streams: Tensor, y: Tensor, injection: Tensor) -> Tensor:
+    graph, (count, hidden) = graph_of(streams), streams.row_shape
+    graph.emit(
+        ops.HyperNorm(ops.HyperState(streams.rows, count, hidden), streams, y, injection, NULL, 0, _splits(graph))
+    )
+    return streams
 
-    def _read_on_tiles(
-        self, weights: GatedWeights, streams: ops.HyperState, x: ops.Activations
-    ) -> Iterator[ops.Operation]:
-        wide, low, injection = self._wide.prompt, self._narrow.prompt, self._injection if weights.inject else 0
-        yield ops.HyperDownGemm(weights.down.type, streams, weights.first_matrices, wide)
-        yield ops.HyperActivate(streams, self._slices, self._rank + self._count, self._low, injection)
-        yield ops.Activate(self._low, low, streams.tokens)
-        yield ops.HyperUpGemm(weights.up.type, streams, weights.up.address, low, wide, x)
 
-    def _read_by_products(
-        self, weights: GatedWeights, norm: ops.HyperNorm, x: ops.Activations, batch: Batch
-    ) -> Iterator[ops.Operation]:
-        wide, streams = replace(self._wide.of(batch.is_prefill), values=self._normalised), norm.hyper
-        first = [weights.down, weights.inject] if weights.inject else [weights.down]
-        yield norm if all(weight.type.is_float for weight in first) else replace(norm, forms=wide)
-        yield from self._project(first, wide, self._partials, batch)
-        rows = sum(weight.rows for weight in first)
-        yield ops.HyperActivate(streams, 1, rows, self._low, self._injection if weights.inject else 0)
-        yield from self._project_floats([weights.up], self._low, self._narrow, self._gates, batch)
-        yield ops.HyperMean(streams, self._gates, x)
+def expand_streams(x: Tensor, count: int) -> Tensor:
+    """Returns [tokens, count, hidden], in which each stream begins as x."""
+    return _write(graph_of(x).empty(x.rows, count, x.width), x, NULL)
+
+
+@dataclass(frozen=True, eq=False)
+class HyperConnection:
+    """A block's connection to the streams, [tokens, count, hidden]. Without `inject` it can only read."""
+
+    norm: Tensor  # [count * hidden]
+    down: Tensor  # [rank, count * hidden]
+    up: Tensor  # [count * hidden, rank]
+    inject: Tensor  # [count, count * hidden], or NULL
+    epsilon: float
+
+    @classmethod
+    def load(cls, weights: Weights, name: str, injects: bool = True) -> Self:
+        require_width(weights, multiple=ops.ACTIVATION_BLOCK)
+        file = weights.file
+        count, rank = (file.integer("{arch}.hyper_connection." + key) for key in ("count", "low_rank"))
+        if count > ops.MAX_STREAMS or rank % 8 or rank > ops.MAX_RANK:
+            raise file_error(file.path, f"has {count} streams and gates of rank {rank}: not supported")
+        width, rows = count * weights.hidden, {f"{name}_down": rank} | ({f"{name}_inject": count} if injects else {})
+        down, inject, *_ = *map(weights.keep, weights.side_by_side(f"{name}_down_inject", rows, width)), NULL
+        up = weights.matrix(f"{name}_up", width, rank)
+        return cls(weights.vector(f"{name}_norm.weight", width), down, up, inject, weights.epsilon)
+
+    def write(self, streams: Tensor, y: Tensor, injection: Tensor) -> Tensor:
+        """Adds y to each stream in place, times that stream's injection."""
+        return _write(streams, y, injection)
+
+    def read(self, streams: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the block's input, and the injection [tokens, count] with which to write its output."""
+        graph, tokens, (count, hidden), rank = graph_of(streams), streams.rows, streams.row_shape, int(self.down.rows)
+        partials = graph.empty(tokens, -(-streams.width // ops.HYPER_SLICE), rank + count)
+        hyper = ops.HyperState(tokens, count, hidden, rank, graph.empty(tokens, streams.width), partials)
+        norm = ops.HyperNorm(hyper, streams, NULL, NULL, self.norm, self.epsilon, _splits(graph))
+        injection = graph.empty(tokens, count) if self.inject else NULL
+        types = [weight.quant_type for weight in (self.down, self.up, self.inject or self.down)]
+        suits_gemm = count <= ops.TILE_STREAMS and types[0] == types[2] and all(t.name in _GEMM_TYPES for t in types)
+        if graph.matrix_cores and suits_gemm:
+            return self._read_on_matrix_cores(graph, norm, injection), injection
+        if not graph.is_prefill and all(map(has_fused_kernels, types)):
+            return self._read_fused(graph, norm, injection), injection
+        return self._read_by_matmul(graph, norm, injection), injection
+
+    @property
+    def _down_and_inject(self) -> tuple[ops.Matrix, ops.Matrix]:
+        return ops.Matrix(self.down, 0, int(self.down.rows)), ops.Matrix(self.inject, 0, int(self.inject.rows))
+
+    def _read_fused(self, graph: Graph, norm: ops.HyperNorm, injection: Tensor) -> Tensor:
+        hyper, (down, inject), staged = norm.hyper, self._down_and_inject, graph.settings.text("GR_PATH") == "staged"
+        graph.emit(norm)
+        if self.inject and self.inject.type != self.down.type:
+            graph.emit(ops.HyperDown(self.inject.quant_type, hyper, (inject, ops.Matrix()), hyper.rank, staged))
+            inject = ops.Matrix()
+        graph.emit(ops.HyperDown(self.down.quant_type, hyper, (down, inject), 0, staged))
+        x = graph.empty(hyper.tokens, hyper.hidden)
+        graph.emit(ops.HyperUp(self.up.quant_type, hyper, self.up, x, injection))
+        return x
+
+    def _read_on_matrix_cores(self, graph: Graph, norm: ops.HyperNorm, injection: Tensor) -> Tensor:
+        hyper, (slices, stride) = norm.hyper, norm.hyper.partials.row_shape
+        wide, low = graph.forms(hyper.tokens, hyper.normalised.width, ()), graph.empty(hyper.tokens, hyper.rank)
+        graph.emit(replace(norm, forms=wide))
+        graph.emit(ops.HyperDownGemm(self.down.quant_type, hyper, self._down_and_inject, wide))
+        graph.emit(ops.HyperActivate(hyper, slices, stride, low, injection))
+        narrow, x = graph.operand(low, ()), graph.output(hyper.tokens, hyper.hidden)
+        graph.emit(ops.HyperUpGemm(self.up.quant_type, hyper, self.up, narrow, wide, x))
+        return x.values
+
+    def _read_by_matmul(self, graph: Graph, norm: ops.HyperNorm, injection: Tensor) -> Tensor:
+        hyper, first = norm.hyper, tuple(filter(None, (self.down, self.inject)))
+        wide = replace(graph.forms(hyper.tokens, hyper.normalised.width, ()), values=hyper.normalised)
+        graph.emit(norm if all(weight.quant_type.is_float for weight in first) else replace(norm, forms=wide))
+        projected = hyper.partials.view(hyper.tokens, sum(int(weight.rows) for weight in first))
+        graph.emit(MatMul(first, wide, projected))
+        graph.emit(
+            ops.HyperActivate(hyper, 1, projected.width, low := graph.empty(hyper.tokens, hyper.rank), injection)
+        )
+        gates, x = Linear(self.up)(low), graph.output(hyper.tokens, hyper.hidden)
+        graph.emit(ops.HyperMean(hyper, gates, x))
+        return x.values

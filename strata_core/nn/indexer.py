@@ -1,93 +1,69 @@
 """Sparse attention's indexer: past a budget of positions, it chooses the groups of them that a token sees."""
 
 import logging
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import replace
+
+import numpy as np
 
 from strata_core import ops
-from strata_core.nn.rope import AttentionShape
-from strata_core.nn.step import Batch, Family
-from strata_core.nn.weights import DenseWeights
-from strata_core.runtime.backend import Backend
+from strata_core.nn.linear import Linear
+from strata_core.nn.rope import RoPE
+from strata_core.nn.step import Step
+from strata_core.nn.weights import Weights
+from strata_core.ops.tensor import NULL, Tensor
 from strata_core.util.errors import file_error
+from strata_core.weights.gguf_file import ModelFile
 
 _RELEASED_GROUP_SIZE = 4
-_SCORES_AT_ONCE = 1 << 24  # bounds their work space, which grows with the context
+_SCORES_AT_ONCE = 1 << 24  # bounds their scratch, which grows with the context
 
 
-class Indexer(Family):
-    def __init__(self, weights: DenseWeights, layers: Sequence[int], shape: AttentionShape) -> None:
-        file, self._shape = weights.file, shape
-        self._heads, self._size, self._budget = (
+class IndexerConfig:
+    def __init__(self, file: ModelFile, rope: RoPE) -> None:
+        self.rope = rope
+        self.heads, self.size, self.budget = (
             file.integer("{arch}.attention.indexer." + key) for key in ("head_count", "key_length", "top_k")
         )
         # llama.cpp's converter looks for a name of the layers that Transformers has changed, and then writes zeros.
         self._key = f"{file.architecture}.attention.compress_ratios"
         given = set(file.integers(self._key) or ()) - {0}
-        self._group_size, self._is_assumed = max(given, default=_RELEASED_GROUP_SIZE), not given
-        fits = self._size % 8 == 0 and shape.rotated <= self._size <= ops.MAX_HEAD_SIZE
-        if len(given) > 1 or self._budget % self._group_size or not fits:
-            sizes = f"heads of {self._size}, and groups of {sorted(given)} in a budget of {self._budget}"
+        self.group_size, self._must_warn = max(given, default=_RELEASED_GROUP_SIZE), not given
+        fits = self.size % 8 == 0 and rope.size <= self.size <= ops.MAX_HEAD_SIZE
+        if len(given) > 1 or self.budget % self.group_size or not fits:
+            sizes = f"heads of {self.size}, and groups of {sorted(given)} in a budget of {self.budget}"
             raise file_error(file.path, f"has an indexer with {sizes}, which is not supported")
-        rows = {"q": self._heads * self._size, "k": self._size}
-        self._projections = {
-            n: [weights.matrix(f"blk.{n}.indexer.{name}_proj.weight", rows[name], shape.hidden) for name in "qk"]
-            for n in layers
-        }
-        self._gains = {
-            n: [weights.vector(f"blk.{n}.indexer.{name}_norm.weight", self._size) for name in "qk"] for n in layers
-        }
 
-    def allocate(self, backend: Backend, context: int) -> None:
-        super().allocate(backend, context)
-        self._groups, self._most = context // self._group_size, self._budget // self._group_size
-        self._mask_words, self._indices = -(-context // 32), dict[int, ops.Index]()
-        if self._groups <= self._most:
-            return  # every token will see every position
-        if self._is_assumed:
+    def warn_if_assumed(self) -> None:
+        if self._must_warn:
+            self._must_warn = False
             logging.getLogger("strata").warning(
                 f"the file's {self._key} has no size for the indexer's groups, so the released model's "
-                f"{_RELEASED_GROUP_SIZE} is assumed. It matters from position {self._budget:,} on."
-            )
-        memory, purpose = backend.memory, f"indices for {context:,} tokens"
-        for layer in self._projections:
-            keys, pooled = (memory.allocate(nbytes * self._size, purpose) for nbytes in (2 * context, 4 * self._groups))
-            self._indices[layer] = ops.Index(keys, pooled, self._size, self._heads, self._group_size, context)
-
-    def take_work_space(self, chunk: int) -> None:
-        self.at_once = chunk  # the most tokens that `select` takes
-        if self._indices:
-            self.at_once = min(chunk, max(ops.MAX_GEMV_TOKENS, _SCORES_AT_ONCE // self._groups))
-            self._projected = self._floats(chunk, self._heads + 1, self._size)
-            widths = self._groups, self._most + 1, self._mask_words
-            self._scores, groups, masks = (self._floats(self.at_once, width) for width in widths)
-            self._selection = ops.Selection(groups, self._group_size, self._most, masks)
-
-    def remember(self, layer: int, x: ops.Activations, turns: int, batch: Batch) -> Iterator[ops.Operation]:
-        if index := self._indices.get(layer):
-            shape, (query_norm, key_norm) = self._shape, (gain.address for gain in self._gains[layer])
-            yield from self._project(self._projections[layer], x, self._projected, batch)
-            yield ops.IndexTokens(
-                self._projected,
-                index,
-                batch.position,
-                turns,
-                shape.rotated,
-                query_norm,
-                key_norm,
-                shape.epsilon,
-                batch.tokens,
+                f"{_RELEASED_GROUP_SIZE} is assumed. It matters from position {self.budget:,} on."
             )
 
-    def select(
-        self, layer: int, batch: Batch, first: int, tokens: int, with_masks: bool
-    ) -> Generator[ops.Operation, None, ops.Selection]:
-        """For some of the tokens that were last remembered."""
-        if not (index := self._indices.get(layer)):
-            return ops.Selection()
-        selection = self._selection if with_masks else replace(self._selection, masks=0)
-        yield (
-            scored := ops.ScoreGroups(self._projected, index, batch.position, self._scores, selection, first, tokens)
-        )
-        yield ops.SelectGroups(scored)
-        return selection
+
+class Indexer:
+    def __init__(self, weights: Weights, config: IndexerConfig) -> None:
+        self._config, self._epsilon = config, weights.epsilon
+        rows = {"q": config.heads * config.size, "k": config.size}
+        self.qk = Linear(*(weights.matrix(f"indexer.{name}_proj", rows[name], weights.hidden) for name in "qk"))
+        self._norms = [weights.vector(f"indexer.{name}_norm.weight", config.size) for name in "qk"]
+
+    def __call__(self, x: Tensor, step: Step, with_masks: bool) -> ops.ScoreGroups | None:
+        """Stores the tokens' keys, and returns how attention is to select, or None if the budget covers the context."""
+        graph, cache, config, capacity = step.graph, step.cache, self._config, step.cache.capacity
+        groups, most = capacity // config.group_size, config.budget // config.group_size
+        if groups <= most:
+            return None
+        config.warn_if_assumed()
+        purpose = f"indices for {capacity:,} tokens"
+        keys = cache.tensor((self, "keys"), purpose, (capacity, config.size), np.float16)
+        pooled = cache.tensor((self, "pooled"), purpose, (groups, config.size))
+        index = ops.Index(keys, pooled, config.size, config.heads, config.group_size, capacity)
+        qk, rope, (query_norm, key_norm) = self.qk(x), config.rope, self._norms
+        rotation = step.position, rope.cos_sin(step), rope.size
+        graph.emit(ops.IndexTokens(qk, index, *rotation, query_norm, key_norm, self._epsilon, step.tokens))
+
+        at_once = min(step.tokens.limit, max(ops.MAX_GEMV_TOKENS, _SCORES_AT_ONCE // groups))
+        masks = graph.empty(at_once, -(-capacity // 32), type=np.uint32) if with_masks else NULL
+        selection = ops.Selection(graph.empty(at_once, most + 1, type=np.int32), config.group_size, most, masks)
+        return ops.ScoreGroups(qk, index, step.position, graph.empty(at_once, groups), selection, 0, step.tokens)

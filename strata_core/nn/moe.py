@@ -1,89 +1,85 @@
-"""The second half of each block: a router, the routed experts, and perhaps one expert that all tokens share."""
+"""A mixture of experts: a router, the routed experts, and perhaps an expert that all tokens share."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import numpy as np
 
 from strata_core import ops
-from strata_core.experts.runner import RoutedExperts
-from strata_core.nn.step import Batch, Block, Family
-from strata_core.nn.weights import DenseWeights, Weight, address_of
-from strata_core.runtime.backend import Backend
-from strata_core.util.errors import file_error
-from strata_core.weights.experts import find_experts
+from strata_core.nn.linear import Linear
+from strata_core.nn.mlp import MLP
+from strata_core.nn.step import Step
+from strata_core.nn.weights import Weights
+from strata_core.ops.composite import RoutedExperts
+from strata_core.ops.graph import graph_of
+from strata_core.ops.tensor import NULL, Tensor
+from strata_core.util.errors import ModelFileError, file_error
+from strata_core.weights.experts import ExpertSet
+from strata_core.weights.types import TYPES
 
 
-@dataclass(frozen=True)
-class _SharedExpert:
-    gate_and_up: list[Weight]
-    down: Weight
-    weight: Weight  # one row: how much a token takes of it
+class Experts:
+    """One layer's routed experts. It holds only their biases: the engine's expert cache has their matrices."""
+
+    def __init__(self, experts: ExpertSet, layer: int, inner_biases: Tensor, down_biases: Tensor) -> None:
+        if experts.count > ops.MAX_EXPERTS:
+            raise ModelFileError(f"a layer has {experts.count} experts, and at most {ops.MAX_EXPERTS} are supported")
+        stored, self._layer, self._width = experts.layers[layer], layer, experts.width
+        *self._inner_types, self._down_type = (part.type for part in stored.parts)
+        self._activation = ops.Activation[stored.activation], stored.limit, inner_biases
+        self._down_biases = down_biases
+
+    def __call__(
+        self, x: Tensor, ids: Tensor, weights: Tensor, in_model: bool = True, next_ids: Tensor = NULL
+    ) -> ops.WeightedSum:
+        """Returns the sum of the chosen experts' outputs, still to be taken. Unless `in_model`, an id may be -1."""
+        graph, pairs = graph_of(x), graph_of(x).tokens * ids.width
+        operand = graph.operand(x, [*self._inner_types, TYPES["F32"]])  # CPU offload reads the floats
+        inner, hidden = graph.empty(pairs, 2 * self._width), graph.forms(pairs, self._width, [self._down_type])
+        out = graph.empty(pairs, x.width)
+        step = graph.is_prefill, in_model, next_ids
+        graph.emit(
+            RoutedExperts(
+                self._layer, operand, ids, weights, inner, hidden, out, graph.tokens, *self._activation, *step
+            )
+        )
+        chosen = ids if self._down_biases or not in_model else NULL
+        return ops.WeightedSum(out, ids.width, weights=weights, experts=chosen, biases=self._down_biases)
 
 
-class Mixture(Family):
-    def __init__(
-        self, weights: DenseWeights, layers: range, *, has_biases: bool = False, is_shared: bool = False
-    ) -> None:
-        file, found = weights.file, find_experts(weights.file)
-        self._hidden = hidden = file.integer("{arch}.embedding_length")
-        file.integer("{arch}.expert_used_count")  # optional for experts on their own, but not here
-        if (
-            found.hidden != hidden
-            or list(found.layers) != list(range(len(found.layers)))
-            or len(found.layers) < len(layers)
-        ):
-            raise file_error(file.path, f"does not have experts of width {hidden} in just its {len(layers)} layers")
+class SharedExpert:
+    """An MLP that every token takes, with the sigmoid of one more projection as its weight."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.mlp = MLP(weights, weights.file.integer("{arch}.expert_shared_feed_forward_length"), "_shexp")
+        self.gate = Linear(weights.constant(weights.floats("ffn_gate_inp_shexp.weight", weights.hidden)[None]))
+
+
+class MoE:
+    """Sums the outputs of each token's top-k experts, weighted by the softmax over their logits."""
+
+    def __init__(self, weights: Weights, shared: SharedExpert | None = None, router_bias: bool = False) -> None:
+        file, layer, found = weights.file, weights.layer, weights.file_experts
+        self._top_k, self._count = file.integer("{arch}.expert_used_count"), found.count
+        if found.hidden != weights.hidden or layer not in found.layers:
+            raise file_error(file.path, f"does not have experts of width {weights.hidden} in layer {layer}")
         if (count := file.integer("{arch}.expert_count", found.count)) != found.count:
             raise file_error(file.path, f"has an expert_count of {count}, but its tensors hold {found.count}")
-        names = frozenset(name for name in found.tensor_names if int(name.split(".")[1]) in layers)
-        self.experts = replace(found, layers={n: found.layers[n] for n in layers}, tensor_names=names)
-        self._routers = [weights.matrix(f"blk.{n}.ffn_gate_inp.weight", count, hidden) for n in layers]
-        self._biases = [weights.vector(f"blk.{n}.ffn_gate_inp.bias", count) if has_biases else None for n in layers]
-        self._shared_width = file.integer("{arch}.expert_shared_feed_forward_length") if is_shared else 0
-        self._shared = [self._read_shared(weights, f"blk.{n}.ffn") for n in layers if is_shared]
+        biases = found.layers[layer].inner_biases, found.layers[layer].down_biases
+        self.experts = Experts(found, layer, *(weights.constant(values, "biases") for values in biases))
+        self.shared, self._layer, self._routers = shared, layer, weights.routers
+        bias = weights.vector("ffn_gate_inp.bias", count) if router_bias else NULL
+        self._routers[layer] = weights.matrix("ffn_gate_inp", count, weights.hidden), bias
 
-    def _read_shared(self, weights: DenseWeights, prefix: str) -> _SharedExpert:
-        hidden, width = self._hidden, self._shared_width
-        return _SharedExpert(
-            [weights.matrix(f"{prefix}_{name}_shexp.weight", width, hidden) for name in ("gate", "up")],
-            weights.matrix(f"{prefix}_down_shexp.weight", hidden, width),
-            weights.keep_floats(weights.floats(f"{prefix}_gate_inp_shexp.weight", hidden)[None]),
-        )
+    def _route(self, layer: int, x: Tensor) -> tuple[Tensor, Tensor]:
+        graph, (matrix, bias) = graph_of(x), self._routers[layer]
+        logits = Linear(matrix)(x)
+        ids, weights = graph.empty(x.rows, self._top_k, type=np.int32), graph.empty(x.rows, self._top_k)
+        graph.emit(ops.TopK(logits, ids, weights, x.rows, self._count, self._top_k, bias))
+        return ids, weights
 
-    def allocate(self, backend: Backend, context: int) -> None:
-        """The caller has `routed` allocate, after everything else."""
-        super().allocate(backend, context)
-        self.routed = RoutedExperts(backend, self.experts, self.experts.top_k, self.experts.top_k)
-
-    def take_work_space(self, chunk: int) -> None:
-        self._logits = self._floats(chunk, self.experts.count)
-        if self._shared:
-            widths = 2 * self._shared_width, self._hidden, 1
-            self._inner, self._shared_out, self._shared_gates = (self._floats(chunk, width) for width in widths)
-            self._activated = self._inputs(chunk, self._shared_width, [shared.down for shared in self._shared])
-
-    def _route(self, layer: int, x: ops.Activations, batch: Batch, ids: int) -> Iterator[ops.Operation]:
-        experts, biases = self.experts, address_of(self._biases[layer])
-        yield from self._project([self._routers[layer]], x, self._logits, batch)
-        yield ops.TopK(self._logits, ids, self.routed.weights, batch.tokens, experts.count, experts.top_k, biases)
-
-    def _share(self, shared: _SharedExpert, x: ops.Activations, batch: Batch) -> Iterator[ops.Operation]:
-        activated = self._activated.of(batch.is_prefill)
-        yield from self._project([shared.weight], x, self._shared_gates, batch)
-        yield from self._project(shared.gate_and_up, x, self._inner, batch)
-        yield ops.Activate(self._inner, activated, batch.tokens, ops.Activation.SWIGLU)
-        yield from self._project([shared.down], activated, self._shared_out, batch)
-
-    def __call__(self, layer: int, x: ops.Activations, batch: Batch) -> Block:
-        routed = self.routed
-        # The residual changes little from layer to layer, so the next router makes a fair guess from this input.
-        guesses = routed.cache.can_read_ahead and not batch.is_prefill and layer + 1 < len(self._routers)
-        if guesses:
-            yield from self._route(layer + 1, x, batch, routed.guesses)
-        yield from self._route(layer, x, batch, routed.ids)
-        terms = yield from routed(
-            layer, x, batch.tokens, self.experts.top_k, is_prefill=batch.is_prefill, has_guesses=guesses
-        )
-        if not self._shared:
-            return terms
-        yield from self._share(self._shared[layer], x, batch)
-        return replace(terms, shared=self._shared_out, shared_gates=self._shared_gates)
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        # The residual changes little from layer to layer, so the next router makes a fair prediction from this input.
+        predicts = step.prefetches_experts and not step.is_prefill and self._layer + 1 in self._routers
+        next_ids = self._route(self._layer + 1, x)[0] if predicts else NULL
+        terms = self.experts(x, *self._route(self._layer, x), next_ids=next_ids)
+        if self.shared:
+            terms.shared_gates, terms.shared = self.shared.gate(x), self.shared.mlp(x, step)
+        return step.graph.combine(terms, x.rows, x.width)

@@ -1,110 +1,78 @@
-"""What the layers of a model have in common."""
+"""What a forward pass is given: the step's inputs on the device, and the sequence's cache."""
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core.nn.weights import Weight, project
-from strata_core.ops import MAX_GEMV_TOKENS, Activate, Activations, Operation, WeightedSum
-from strata_core.runtime.backend import Backend
-from strata_core.runtime.matmul import Inputs, allocate_inputs
-from strata_core.runtime.overlay import Overlay, own_work_space
-from strata_core.weights.disk import Disk
-from strata_core.weights.gguf_file import Tensor
-from strata_core.weights.shards import LOOKUP_TABLE
+from strata_core import ops
+from strata_core.kv.cache import SequenceCache
+from strata_core.ops.graph import Graph
+from strata_core.ops.tensor import Tensor
+from strata_core.util.sizes import round_up
+from strata_core.weights.gguf_file import FileTensor
 
-Block = Generator[
-    Operation, None, WeightedSum
-]  # yields its operations, and returns its output as a sum still to be taken
+MAX_LOGIT_ROWS = 8  # the tokens whose logits one step returns
+_HEADER_WORDS = 16
 
 
-@dataclass(frozen=True)
-class Batch:
-    """The tokens of one step."""
+@dataclass(frozen=True, eq=False)
+class TableLookup:
+    """An embedding table that stays in the file, since VRAM is better spent on experts. The host gathers its rows."""
 
-    tokens: int
-    position: int  # the address of the first one's
-    is_prefill: bool
+    table: FileTensor
+    rows_per_token: int
+    row_ids: Callable[[Sequence[int], int], NDArray[np.integer]]  # for a sequence's ids from some position on
 
-
-class Span(NamedTuple):
-    address: int
-    nbytes: int
-
-
-class Family(ABC):
-    """All of a model's layers of one kind, and the buffers that they share. Making one checks the file."""
-
-    state: Span | None = None  # what each token overwrites, unlike keys and values
-
-    def allocate(self, backend: Backend, context: int) -> None:
-        """What lasts from step to step."""
-        self._backend, self._take = backend, own_work_space(backend.memory)
-
-    def lay_over(self, overlay: Overlay) -> None:
-        """Comes before `take_work_space`, if what that takes is free once the next joint has read the output."""
-        self._take = overlay.for_a_layer()
-
-    @abstractmethod
-    def take_work_space(self, chunk: int) -> None:
-        """What one step needs. If it is called again, what it took before has been freed."""
-
-    def replay(self, batch: Batch) -> Iterator[Operation]:
-        """Takes the state, put back as it was before the last window, through that window's first tokens."""
-        return iter(())
-
-    def _take_for_replay(self, width: int) -> int:
-        """Room for what a window's tokens gave the state."""
-        return self._backend.memory.allocate(4 * MAX_GEMV_TOKENS * width, "recurrent state")
-
-    def _take_state(self, floats: int) -> int:
-        self.state = Span(self._backend.memory.allocate(4 * floats, "recurrent state"), 4 * floats)
-        return self.state.address
-
-    def _floats(self, *shape: int) -> int:
-        return self._take(4 * math.prod(shape))
-
-    def _inputs(self, chunk: int, width: int, readers: Sequence[Weight]) -> Inputs:
-        return allocate_inputs(
-            self._backend, chunk, MAX_GEMV_TOKENS, width, (weight.type for weight in readers), self._take
-        )
-
-    def _project(self, weights: Sequence[Weight], x: Activations, out: int, batch: Batch) -> Iterator[Operation]:
-        return project(self._backend, weights, x, out, batch.tokens)
-
-    def _project_floats(
-        self, weights: Sequence[Weight], source: int, via: Inputs, out: int, batch: Batch
-    ) -> Iterator[Operation]:
-        yield Activate(source, x := via.of(batch.is_prefill), batch.tokens)
-        yield from self._project(weights, x, out, batch)
+    @property
+    def token_bytes(self) -> int:
+        return self.table.rows(0, self.rows_per_token).nbytes
 
 
-class Mixer(Family):
-    """Layers through which a token sees those before it."""
+class StepInputs:
+    """The struct that the host fills for each step, so that one recorded graph serves every position.
 
-    layers: Sequence[int]
-    cut_multiple = 1  # once allocated: a prompt keeps its bits if it is cut at multiples of this
+    There is one in pinned memory, and one on the device to which a step first copies it.
+    """
 
-    def store_as(self, kv: str) -> None:
-        """Comes before `allocate`, and bears on any keys and values."""
+    def __init__(self, lookups: Sequence[TableLookup], max_tokens: int) -> None:
+        sizes = [round_up(max_tokens * round_up(lookup.token_bytes, 4), 16) // 4 for lookup in lookups]
+        self.words = Tensor((_HEADER_WORDS + sum(sizes),), np.int32)
+        self.header = self.words[:_HEADER_WORDS]
+        self.position = self.header[0:1]  # of the first token
+        self.last_row = self.header[1:2]  # the number of tokens, less 1
+        self.logit_rows = self.header[2 : 2 + MAX_LOGIT_ROWS]
+        self.table_rows = {  # as the file stores them
+            lookup: self.words[_HEADER_WORDS + sum(sizes[:index]) :][:size]
+            for index, (lookup, size) in enumerate(zip(lookups, sizes, strict=True))
+        }
 
-    @abstractmethod
-    def __call__(self, layer: int, x: Activations, batch: Batch) -> Block: ...
+
+class Step:
+    """One forward pass, while it is traced."""
+
+    def __init__(
+        self, graph: Graph, cache: SequenceCache, pinned: StepInputs, inputs: StepInputs, prefetches_experts: bool
+    ) -> None:
+        self.graph, self.cache, self.prefetches_experts = graph, cache, prefetches_experts
+        self.tokens, self.is_prefill = graph.tokens, graph.is_prefill
+        self.position, self.last_row = inputs.position, inputs.last_row
+        self._pinned, self._inputs = pinned, inputs
+        # Every step needs the token embedding's rows, which follow the header.
+        self.lookups = [next(iter(inputs.table_rows))]
+        graph.emit(ops.Copy(pinned.words, inputs.words, self.tokens * _words(self.lookups[0]) + _HEADER_WORDS))
+
+    def embed(self, lookup: TableLookup, scale: float = 1.0) -> Tensor:
+        """Returns [tokens, rows_per_token * the table's width]: each token's rows of the table, as floats."""
+        graph, table, rows = self.graph, lookup.table, self._inputs.table_rows[lookup]
+        if lookup not in self.lookups:
+            self.lookups.append(lookup)
+            graph.emit(ops.Copy(self._pinned.table_rows[lookup], rows, self.tokens * _words(lookup)))
+        out = graph.empty(self.tokens, lookup.rows_per_token * table.shape[1])
+        graph.emit(ops.Dequantise(table.type, rows, out, self.tokens * lookup.rows_per_token, table.shape[1], scale))
+        return out
 
 
-def table_rows(table: Tensor, rows: NDArray[np.integer], disk: Disk | None) -> NDArray[np.uint8]:
-    """As stored. Tables stay in the file: a token needs a row or a few, and VRAM is better spent on experts."""
-    if not disk and table.name != LOOKUP_TABLE:
-        return np.take(table.data, rows, axis=0)
-    row_bytes = table.rows(0, 1).nbytes
-    offsets = table.offset + row_bytes * rows.astype(np.int64)
-    if disk:
-        distinct, places = np.unique(offsets, return_inverse=True)
-        return disk.gather(table.shard, distinct.tolist(), row_bytes)[places]
-    table.shard.expect(np.sort(offsets), row_bytes)
-    return np.take(table.data, rows, axis=0)
+def _words(lookup: TableLookup) -> int:
+    return -(-lookup.token_bytes // 4)

@@ -1,9 +1,10 @@
-"""Attention, and the choice of what it sees."""
+"""The KV cache, RoPE, attention, and sparse attention's indexer."""
 
-from strata_core.ops.common import Activations, Bytes, Counters, Floats, Halves, Ints, Operation, record
+from strata_core.ops.common import Activations, Bytes, Counters, Floats, Halves, Ints, Operation, Size, record
+from strata_core.ops.tensor import NULL
 
 MAX_HEAD_SIZE = 256
-TILE_HEAD_SIZES = (64, 128, 256)
+TILE_HEAD_SIZES = (64, 128, 256)  # those that FlashAttention takes
 ATTENTION_SPLITS = 64  # most parts that one token's context is cut into
 
 
@@ -12,12 +13,12 @@ class KvTensor:
     """Keys or values, [kv_heads, capacity, head_size]."""
 
     elements: Bytes  # float16, or int8 if there are scales
-    scales: Halves = 0  # one for each ACTIVATION_BLOCK of elements, which must divide the head
+    scales: Halves = NULL  # one for each ACTIVATION_BLOCK of elements, which must divide the head
 
 
 @record
 class KvCache:
-    """One layer's attention memory."""
+    """One layer's KV cache."""
 
     keys: KvTensor
     values: KvTensor
@@ -28,64 +29,67 @@ class KvCache:
 
 @record
 class Rope(Operation):
-    """Adds any biases, normalises (if there are gains) and rotates each query and key. Keys and values are stored."""
+    """Applies any biases, any RMSNorm and then RoPE to each query and key, and stores the keys and values."""
 
     qkv: Floats  # [tokens, heads + 2 * kv_heads, head_size]
     kv: KvCache
-    position: Ints  # [1]: that of the first token. The operation just before must not write it.
-    cos_sin: Floats  # [capacity, n, 2]: cosine and sine, where n = (head_size - unrotated) / 2
+    position: Ints  # [1]: that of the first token
+    cos_sin: Floats  # [capacity, n, 2], where n = (head_size - unrotated) / 2
     query_norm: Floats  # [head_size], or null
     key_norm: Floats
     epsilon: float
-    interleaved: bool  # turn elements (2i, 2i + 1) rather than (i, i + n)
-    tokens: int
+    interleaved: bool  # it rotates elements (2i, 2i + 1) rather than (i, i + n)
+    tokens: Size
     heads: int
-    unrotated: int = 0  # elements at the end of a head that do not turn
-    biases: Floats = 0  # [heads + 2 * kv_heads, head_size], or null
+    unrotated: int = 0  # elements at the end of a head that RoPE leaves alone
+    biases: Floats = NULL  # [heads + 2 * kv_heads, head_size]
+    writes, reads_early = ("qkv", "kv"), ("position",)
 
 
 @record
 class Selection:
     """A token with more than `most` whole groups of positions up to its own sees only some, and the unfinished one."""
 
-    groups: Ints = 0  # [tokens of one call, most + 1], ascending; null means that every position is seen
+    groups: Ints = NULL  # [tokens of one call, most + 1], ascending; null means that every position is seen
     group_size: int = 1
     most: int = 0
-    masks: Counters = 0  # [tokens of one call, capacity / 32 rounded up], or null: a bit for each position that is seen
+    masks: Counters = NULL  # [tokens of one call, capacity / 32 rounded up]: a bit for each position that is seen
 
 
 @record
 class DecodeAttention(Operation):
-    """Causal attention, with softmax(scale * q·k), of rows [first_token, first_token + tokens)."""
+    """Computes causal attention, with softmax(scale * q·k), for rows [first_token, first_token + tokens)."""
 
     qkv: Floats  # as Rope leaves it
-    kv: KvCache
-    position: Ints  # [1]: that of row 0. The operation just before must not write it, or any earlier position.
+    kv: KvCache  # it also reads the positions of earlier steps early, which no kernel of this step writes
+    position: Ints  # [1]: that of row 0
     scratch: Floats  # [tokens, heads, ATTENTION_SPLITS, head_size + 4]
     out: Activations  # of width heads * head_size
     scale: float
     first_token: int
-    tokens: int
+    tokens: Size
     heads: int
     window: int = 0  # if not 0, a token sees only this many positions, with its own
     selection: Selection = Selection()
-    sinks: Floats = 0  # [heads], or null: one more score, whose value is zero
-    gates: Floats = 0  # [rows, heads, head_size], or null: the output is multiplied by their sigmoids
+    sinks: Floats = NULL  # [heads]: one more score, whose value is zero
+    gates: Floats = NULL  # [rows, heads, head_size]: the output is multiplied by their sigmoids
+    writes, reads_early = ("scratch", "out"), ("position",)
 
 
 @record
 class FlashAttention(Operation):
-    """DecodeAttention for many tokens, with one of TILE_HEAD_SIZES. It rounds queries to float16, and selects by masks."""
+    """Computes the same for many tokens, on matrix cores. It rounds queries to float16, and selects by masks."""
 
     attend: DecodeAttention
+    writes = ("attend.out",)
 
 
 @record
 class Index:
-    """One layer's memory for choosing what its attention sees."""
+    """The indexer's cache for one layer."""
 
     keys: Halves  # [capacity, size]
-    pooled: Floats  # [capacity / group_size, size]: each whole group's mean key, normalised and turned
+    pooled: Floats  # [capacity / group_size, size]: each whole group's mean key, after RMSNorm and RoPE
     size: int  # a multiple of 8, up to MAX_HEAD_SIZE
     heads: int  # of queries
     group_size: int
@@ -94,22 +98,23 @@ class Index:
 
 @record
 class IndexTokens(Operation):
-    """Normalises and turns each query in place, stores each key, and pools each group that a token completes."""
+    """Applies RMSNorm and RoPE to each query in place, stores each key, and pools each group that a token completes."""
 
     projected: Floats  # [tokens, heads + 1, size]: the queries, then the key
     index: Index
     position: Ints  # [1]
-    cos_sin: Floats  # as in Rope; a group turns by its first position
-    rotated: int  # elements at the start of a head, of which i turns with i + rotated / 2
+    cos_sin: Floats  # as in Rope; a group is rotated by its first position
+    rotated: int  # elements at the start of a head, of which i pairs with i + rotated / 2
     query_norm: Floats  # [size]
     key_norm: Floats
     epsilon: float
-    tokens: int
+    tokens: Size
+    writes = "projected", "index"
 
 
 @record
 class ScoreGroups(Operation):
-    """For each token that must select, and each whole group up to it: the sum over heads of max(0, query · pooled)."""
+    """Scores each whole group up to a token that must select, by the sum over heads of max(0, query · pooled)."""
 
     projected: Floats  # as IndexTokens leaves it
     index: Index
@@ -117,7 +122,8 @@ class ScoreGroups(Operation):
     scores: Floats  # [tokens, capacity / group_size]
     selection: Selection
     first_token: int
-    tokens: int
+    tokens: Size
+    writes, reads_early = ("scores",), ("position",)
 
 
 @record
@@ -125,3 +131,4 @@ class SelectGroups(Operation):
     """Fills the selection with the groups of the highest scores, and the earlier on a tie."""
 
     scored: ScoreGroups
+    writes = ("scored.selection",)

@@ -1,27 +1,18 @@
-"""The expert cache's side of the device."""
+"""The device's side of the expert cache: its records, the lookup, and fetching misses."""
 
 from enum import IntEnum
 
-from strata_core.ops.common import (
-    Bytes,
-    Counters,
-    Groups,
-    Halves,
-    Ints,
-    Long,
-    Operation,
-    Totals,
-    Wave,
-    record,
-)
+from strata_core.ops.common import Bytes, Counters, Halves, Ints, Long, Operation, Totals, record
+from strata_core.ops.moe import Groups
+from strata_core.ops.tensor import NULL, Tensor
 
-# The cache's policy; `strata_core.experts.policy` explains it and is its reference.
+# These size the eviction policy, which `strata_core.experts.policy` explains.
 RATES = 3
 HISTORY, HISTORY_WIDTH = 256, 16  # the tokens that a layer remembers, and the most experts for each
 AHEAD = 8  # the tokens that a forecast covers
-SCORE_EMPTY, SCORE_TRANSIENT, SCORE_LEAST = 0, 1, 2
+SCORE_EMPTY, SCORE_TRANSIENT, SCORE_LEAST = 0, 1, 2  # the lowest eviction scores; a prefill leaves the second
 
-SHARE_ONE = 1 << 16  # the CPU's share of the misses is counted in these parts of an expert
+SHARE_ONE = 1 << 16  # the CPU's fraction of the misses is counted in these parts of an expert
 CUTS = 16  # and an expert's gate and up can be cut between CPU and GPU in these
 
 
@@ -34,29 +25,29 @@ class Statistic(IntEnum):
 
 
 class Summary(IntEnum):
-    """Words that sum up what a layer hands to the host. All zeros is nothing."""
+    """Indices into the summary of an offload job. All zeros means that there is no job."""
 
     AMOUNT = 0  # of experts, times SHARE_ONE
     CUT_EXPERT = 1
-    CUT_OFF = 2  # the host has this many CUTS of that one's gate and of its up: their last rows
+    CUT_OFF = 2  # the CPU has this many CUTS of that expert's gate and of its up: their last rows
     SUMMARY_WORDS = 3
 
 
 @record
 class OffloadJob:
-    """The pairs whose experts the host computes."""
+    """The pairs whose experts the CPU computes."""
 
-    summary: Ints = 0
-    begun: Ints = 0  # [pairs]: its expert if the host has any of that, else -1
-    whole: Ints = 0  # [pairs]: the same, but for the one that is cut
+    summary: Ints = NULL
+    begun: Ints = NULL  # [pairs]: its expert if the CPU has any part of that, else -1
+    whole: Ints = NULL  # [pairs]: the same, but -1 for the expert that is cut
 
 
 @record
 class OffloadSplit:
-    """Asks CacheLookup to hand over the misses of least worth. Whole ones are not admitted; the best always is."""
+    """Asks CacheLookup to give the CPU the misses of least score. Whole ones are not admitted; the best always is."""
 
-    fraction: Counters = 0  # [1]: of the misses, times SHARE_ONE. Null means none.
-    inner_fraction: int = 0  # gate and up's of an expert's bytes, likewise
+    fraction: Counters = NULL  # [1]: of the misses, times SHARE_ONE. Null means none.
+    inner_fraction: int = 0  # gate and up's part of an expert's bytes, likewise
     job: OffloadJob = OffloadJob()
     most_admitted: int = 0  # if not 0, the CPU takes all further misses too, and no expert is cut
 
@@ -65,9 +56,9 @@ class OffloadSplit:
 class Part:
     """Where one of an expert's three matrices comes from, and its slab."""
 
-    source: Bytes = 0
+    source: Bytes = NULL
     source_stride: Long = 0  # by expert
-    slab: Bytes = 0
+    slab: Bytes = NULL
     slot_stride: Long = 0
     nbytes: Long = 0  # 0 leaves the part out
 
@@ -76,11 +67,15 @@ class Part:
 class Misses:
     """Experts to copy into slots."""
 
-    words: Ints = 0  # [0] is their number, then an expert and its slot for each
+    words: Ints = NULL  # [0] is their number, then an expert and its slot for each
     parts: tuple[Part, Part, Part] = (Part(), Part(), Part())
     blocks: int = 0  # how many blocks of threads do the copying; 0 when there is nothing to do
-    cut: Ints = 0  # a Summary, or null. Bytes that lie beyond its cut are left out...
+    cut: Ints = NULL  # a Summary. Bytes that lie beyond its cut are left out...
     is_beyond_cut: bool = False  # ...or all the others are
+
+    @property
+    def slabs(self) -> tuple[Tensor, ...]:
+        return tuple(part.slab for part in self.parts)
 
 
 @record
@@ -94,15 +89,15 @@ class Pool:
     history: Halves  # [layers, HISTORY, HISTORY_WIDTH]: ids, the newest token's first, and 0xFFFF for none
     matches: Counters  # [HISTORY]: how far each of those tokens was routed as the newest, in the last few layers
     owner: Ints  # [slots]: layer * experts + expert, or -1
-    score: Counters  # [slots]
+    score: Counters  # [slots]: the eviction score; the lowest goes first
     last_used: Counters  # [slots], on the pool's clock
-    clock: Counters  # [1]: counts the calls of CacheLookup
-    stale_after: int  # ticks without a use that halve a slot's worth
+    clock: Counters  # [1]: counts the lookups
+    stale_after: int  # ticks without a use that halve a slot's score
 
 
 @record
 class Decay:
-    """How one visit to a layer changes each of its experts' rates: rate * keep / 2¹⁶ + min(uses, tokens) * gain."""
+    """One lookup changes each of a layer's rates of use to rate * keep / 2¹⁶ + min(uses, tokens) * increment."""
 
     keep: tuple[int, int, int]
     increment: tuple[int, int, int]
@@ -110,24 +105,11 @@ class Decay:
 
 
 @record
-class SortByExpert(Operation):
-    """Sorts the pairs of a wave's experts, whose slots are known, into groups. Those may come in any order."""
-
-    ids: Ints  # [pairs]; those of -1, or outside the wave, are passed over
-    pairs: int
-    experts: int
-    wave: Wave
-    groups: Groups
-    slots: Ints = 0  # [experts]; null means that expert e lies in slot e
-    statistics: Totals = 0  # [len(Statistic)], or null. Each chosen expert is a hit.
-
-
-@record
 class CacheLookup(Operation):
     """Finds a slot for each chosen expert in [first, last), evicting as needed, and then does as SortByExpert does.
 
     The caller sees to it that the distinct ones among them do not outnumber the slots. Misses are listed by ascending
-    expert, and take the victims in the order in which they fall. The operation just before must not be another CacheLookup.
+    expert, and take the victims in the order in which those are evicted.
     """
 
     ids: Ints
@@ -144,6 +126,7 @@ class CacheLookup(Operation):
     decay: Decay
     votes_ahead: tuple[int, int, int, int, int, int, int, int]  # [AHEAD]
     split: OffloadSplit = OffloadSplit()  # only for a wave of all the experts
+    writes, reads_early = ("groups", "pool", "statistics", "misses", "split.job"), ("pool", "split.fraction")
 
 
 @record
@@ -151,13 +134,15 @@ class Fetch(Operation):
     """Copies misses from host memory that the device can read."""
 
     misses: Misses
+    writes = ("misses.slabs",)
 
 
 @record
 class FetchThroughRing(Operation):
-    """Copies misses from memory that only the host can read. The host waits for the device, so this splits a step."""
+    """Copies misses from memory that only the host can read. The host waits for the device, so this ends a graph."""
 
     misses: Misses  # its words are in pinned memory
     ring: Bytes  # pinned
     ring_bytes: Long
     threads: int = 0  # the most that fill it; 0 is all of the queue's
+    writes = "misses.slabs", "ring"

@@ -1,10 +1,14 @@
-"""Where another library's arrays meet a step. A step is recorded once, and their addresses change with every call."""
+"""Copies between another library's arrays, whose addresses change with every call, and a recorded graph's own."""
 
 from enum import IntEnum
+from typing import Annotated
 
-from strata_core.ops.common import Bytes, Counters, Long, Operation, Totals, record
+from strata_core.ops.common import Counters, Long, Operation, Totals, record
+from strata_core.ops.tensor import NULL
 
 MAX_ARRAYS = 3  # that a call takes, and that it gives
+
+_Offset = Annotated[int, "uint8_t*"]
 
 
 class Element(IntEnum):
@@ -23,9 +27,9 @@ class Element(IntEnum):
 
 @record
 class Strided:
-    """An array of [tokens, parts, width] in any layout, and its place in the work space."""
+    """An array of [tokens, parts, width] in any layout, and its place in the arena."""
 
-    target: Counters = 0  # float32, or int32 for ids, with no gaps
+    target: Counters = NULL  # float32, or int32 for ids, with no gaps
     element: Element = Element.FLOAT32
     parts: int = 0
     width: int = 0
@@ -41,12 +45,13 @@ class CopyIn(Operation):
     """
 
     # The arrays, then the results. The binding adds each call's addresses to these, and expects to find them first.
-    addresses: tuple[Bytes, Bytes, Bytes, Bytes, Bytes, Bytes]
+    addresses: tuple[_Offset, _Offset, _Offset, _Offset, _Offset, _Offset]
     arrays: tuple[Strided, Strided, Strided]
     tokens: int
     noted: Totals  # [MAX_ARRAYS]
     experts: int = 0
-    stray: Totals = 0  # [1], pinned: gets one such id, if there is any
+    stray: Totals = NULL  # [1], pinned: gets one such id, if there is any
+    writes = "arrays", "noted", "stray"
 
 
 @record

@@ -1,28 +1,30 @@
-"""The gated residual, whose state is several streams."""
+"""Hyper-connections, whose residual is several streams, and the other operations on those streams."""
 
-from strata_core.ops.common import Activations, Bytes, Floats, Ints, Matrix, Operation, record
+from strata_core.ops.common import MAX_GEMV_TOKENS, Activations, Bytes, Floats, Ints, Operation, Size, record
+from strata_core.ops.matmul import Matrix
+from strata_core.ops.tensor import NULL
 from strata_core.weights.types import QuantType
 
-HYPER_SLICE = 1280  # columns of a gated residual's down product that are summed together
+HYPER_SLICE = 1280  # columns of the down projection that are summed together
 MAX_STREAMS, TILE_STREAMS = 8, 4
 MAX_RANK = 1024
 
 
 @record
 class HyperState:
-    """The sizes of a gated residual, and the buffers that pass between its three operations."""
+    """The sizes of a hyper-connection, and the buffers that pass between its operations."""
 
-    tokens: int  # up to MAX_GEMV_TOKENS, for HyperDown and HyperUp
-    count: int  # up to MAX_STREAMS
+    tokens: Size  # up to MAX_GEMV_TOKENS, for HyperDown and HyperUp
+    count: int  # of streams, up to MAX_STREAMS
     hidden: int  # a multiple of 8
-    rank: int  # a multiple of 8, up to MAX_RANK
-    normalised: Floats  # [tokens, count * hidden]
-    partials: Floats  # [tokens, slices, rank + count]: the down and inject products of each HYPER_SLICE of columns
+    rank: int = 0  # a multiple of 8, up to MAX_RANK
+    normalised: Floats = NULL  # [tokens, count * hidden]
+    partials: Floats = NULL  # [tokens, slices, rank + count]: the down and inject projections of each HYPER_SLICE
 
 
 @record
 class HyperNorm(Operation):
-    """state[c] += injection[c] * output, if there is one; then each stream is normalised, if there is a gain."""
+    """Computes state[c] += injection[c] * output, if there is an output, and then each stream's RMSNorm, if weighted."""
 
     hyper: HyperState
     state: Floats  # [tokens, count, hidden]
@@ -30,47 +32,51 @@ class HyperNorm(Operation):
     injection: Floats  # [tokens, count]. Null means that each stream begins as the output.
     norm_weight: Floats  # [count * hidden], or null
     epsilon: float
-    split: bool  # a block for each token and stream, rather than each token
+    split: bool  # a block takes a token and a stream, rather than a token
     # If it has a width, these forms of `normalised` are made, and its values are that or null. They are whole blocks.
-    forms: Activations = Activations(0, 0, 0)
+    forms: Activations = Activations(NULL, NULL, 0)
+    writes = "state", "hyper.normalised", "forms"
 
 
 @record
 class HyperDown(Operation):
-    """Fills the partials from column `first` on with two matrices' products. Types are the floats and Q8_0."""
+    """Fills the partials from column `first` on with two matrices' projections. Types are the floats and Q8_0."""
 
     type: QuantType
     hyper: HyperState
     matrices: tuple[Matrix, Matrix]  # [rows, count * hidden]
     first: int
-    staged: bool  # the activations pass through double-buffered tiles in local memory
-    accumulators: int  # 4 or 8, and no fewer than the tokens
+    staged: bool  # the activations pass through double-buffered tiles in shared memory
+    accumulators: int = MAX_GEMV_TOKENS  # or 4, for no more tokens than that
+    writes = ("hyper.partials",)
 
 
 @record
 class HyperUp(Operation):
-    """out = the mean over streams of sigmoid(weights · silu(down / count)) * normalised."""
+    """Computes out = the mean over streams of sigmoid(weights · silu(down / count)) * normalised."""
 
     type: QuantType
     hyper: HyperState
     weights: Bytes  # [count * hidden, rank]
     out: Floats  # [tokens, hidden]
     injection: Floats  # [tokens, count], or null: 2 * sigmoid(inject / count)
+    writes = "out", "injection"
 
 
 @record
 class HyperDownGemm(Operation):
-    """HyperDown for many tokens. Types are BF16 and Q8_0, and both factors are rounded to bfloat16."""
+    """Does as HyperDown does on matrix cores. Types are BF16 and Q8_0, and both operands are rounded to bfloat16."""
 
     type: QuantType
     hyper: HyperState  # `hidden` must be whole blocks
     matrices: tuple[Matrix, Matrix]
     input: Activations  # `normalised`, rounded
+    writes = ("hyper.partials",)
 
 
 @record
 class HyperUpGemm(Operation):
-    """Likewise HyperUp, after HyperActivate, for up to TILE_STREAMS."""
+    """Does as HyperUp does on matrix cores, after HyperActivate, for up to TILE_STREAMS."""
 
     type: QuantType
     hyper: HyperState
@@ -78,26 +84,29 @@ class HyperUpGemm(Operation):
     low: Activations  # rounded, as is the next
     normalised: Activations
     out: Activations
+    writes = ("out",)
 
 
 @record
 class HyperActivate(Operation):
-    """What comes between down and up, where HyperUp does not do it."""
+    """Sums the partials and applies the activation between down and up, where HyperUp does not do it."""
 
     hyper: HyperState
-    slices: int  # its partials are [tokens, slices, stride]: `rank` of the down product's, and then any of inject's
+    slices: int  # its partials are [tokens, slices, stride]: `rank` of the down projection's, and then any of inject's
     stride: int
     out: Floats  # [tokens, rank]: silu(down / count)
     injection: Floats  # as in HyperUp
+    writes = "out", "injection"
 
 
 @record
 class HyperMean(Operation):
-    """What follows an ordinary product for up: out = the mean over streams of sigmoid(gates) * normalised."""
+    """Follows an ordinary GEMM for up, and computes out = the mean over streams of sigmoid(gates) * normalised."""
 
     hyper: HyperState
     gates: Floats  # [tokens, count, hidden]
     out: Activations
+    writes = ("out",)
 
 
 @record
@@ -114,11 +123,12 @@ class NgramGate(Operation):
     state_norm: Floats
     output_norm: Floats
     epsilon: float
+    writes = "state", "hyper.normalised"
 
 
 @record
 class MtpNorms(Operation):
-    """Sets the norm of each token's embedding beside the norm of each stream of the token before it."""
+    """Sets the RMSNorm of each token's embedding beside the RMSNorm of each stream of the token before it."""
 
     hyper: HyperState
     embedded: Floats  # [tokens, hidden]
@@ -129,3 +139,4 @@ class MtpNorms(Operation):
     state_norm: Floats  # [count * hidden]
     epsilon: float
     out: Floats  # [tokens, count, 2, hidden]
+    writes = ("out",)

@@ -8,20 +8,21 @@ from functools import cache
 from typing import Annotated, Any, get_args, get_origin
 
 from strata_core import ops
+from strata_core.ops.tensor import Dim, Tensor
 from strata_core.weights.types import QuantType
 
 _SCALARS = {int: ("int32_t", "i"), bool: ("int32_t", "i"), float: ("float", "f")}
 
 
 def _members(record: type) -> list[tuple[str, Any]]:
-    """A weight type is no member: it chooses the library that the kernel comes from."""
+    """Lists the fields of a struct. A weight type is none of them: it chooses the library that the kernel comes from."""
     return [(field.name, field.type) for field in dataclasses.fields(record) if field.type is not QuantType]
 
 
 def _format(kind: Any) -> str:
-    """In the `struct` module's native mode, which pads as a C compiler does."""
+    """Returns a format for the `struct` module's native mode, which pads as a C compiler does."""
     if get_origin(kind) is Annotated:
-        return "q"
+        return "i" if get_args(kind)[1] == "int32_t" else "q"
     if get_origin(kind) is tuple:
         return "".join(map(_format, get_args(kind)))
     if dataclasses.is_dataclass(kind):
@@ -35,7 +36,7 @@ def _packer(record: type) -> struct.Struct:
 
 
 def _scalars(path: str, kind: Any) -> list[str]:
-    """An expression for each."""
+    """Returns a Python expression for each scalar in a field."""
     if get_origin(kind) is tuple:
         return [scalar for i, item in enumerate(get_args(kind)) for scalar in _scalars(f"{path}[{i}]", item)]
     if dataclasses.is_dataclass(kind):
@@ -45,7 +46,7 @@ def _scalars(path: str, kind: Any) -> list[str]:
 
 @cache
 def _flattener(record: type) -> Callable[[ops.Operation], tuple[int | float, ...]]:
-    """Generated, as a dataclass's methods are, since a prompt packs thousands of operations as the device runs."""
+    """Generates a function that lists the scalars, since a prefill packs thousands of operations as the device runs."""
     return eval(f"lambda op: ({', '.join(_scalars('op', record))},)")  # type: ignore[no-any-return]
 
 
@@ -67,10 +68,10 @@ def _constant(name: str) -> str:
 
 
 def _define(kind: Any, definitions: dict[type, str]) -> None:
-    """After the types of its members."""
+    """Adds the C++ definition of a type, after those of its members."""
     if get_origin(kind) is tuple:
         _define(get_args(kind)[0], definitions)
-    elif not isinstance(kind, type) or not kind.__module__.startswith(ops.__name__):
+    elif not isinstance(kind, type) or kind in (Dim, Tensor) or not kind.__module__.startswith(ops.__name__):
         return
     elif issubclass(kind, IntEnum):
         cases = ", ".join(f"{_constant(case.name)} = {case.value}" for case in kind)
@@ -85,7 +86,7 @@ def _define(kind: Any, definitions: dict[type, str]) -> None:
 
 
 def header() -> str:
-    """The text of `operations.h`."""
+    """Returns the text of `operations.h`."""
     lines = ["// Generated from strata_core/ops, which documents it.", "#pragma once"]
     lines += ["#include <cstdint>", "namespace strata::ops {"]
     definitions: dict[type, str] = {}

@@ -1,20 +1,34 @@
-"""Weights, in their GGUF blocks, times activations."""
+"""GEMV and GEMM: weights, in their GGUF blocks, times activations."""
 
 from strata_core.ops.cache import Misses
-from strata_core.ops.common import Activations, Bytes, Floats, Groups, Ints, Matrix, Operation, record
+from strata_core.ops.common import Activations, Bytes, Floats, Ints, Long, Operation, Size, record
+from strata_core.ops.moe import Groups
+from strata_core.ops.tensor import NULL
 from strata_core.weights.types import QuantType
 
 TILE_TOKENS, SHORT_TILE_TOKENS = 128, 32  # the tokens that share one read of a weight on matrix cores
 
 
 @record
+class Matrix:
+    """GGUF blocks, row after row. The base is 16-byte aligned, and readable up to the next such boundary."""
+
+    base: Bytes = NULL
+    slot_stride: Long = 0  # bytes from one slot of a slab to the next
+    rows: int = 0
+
+
+@record
 class Dequantise(Operation):
+    """Computes out = scale * the weights in `blocks`."""
+
     type: QuantType
     blocks: Bytes  # [rows, bytes of `columns` weights]
     out: Floats  # [rows, columns]
-    rows: int
+    rows: Size
     columns: int
     scale: float
+    writes = ("out",)
 
 
 @record
@@ -33,19 +47,19 @@ class Gemv(Operation):
     tokens: int = 0
     groups: Groups = Groups()
     pairs_per_input: int = 1
-    fetch: Misses = Misses()  # pulled as by Fetch, beside the arithmetic, for a later operation to use
-    # True promises that the operation just before this one wrote neither the matrices nor the groups,
-    # so that loading them may begin while it still runs.
-    prefetches: bool = True
-    threads: int = 128  # to a block; with `lanes`, a GPU's division of the work (see `geometry.py`)
+    fetch: Misses = Misses()  # a few blocks copy these beside the arithmetic, for a later operation to use
+    prefetches: bool = False  # whether it does read early; `runtime/fusion.py` decides
+    threads: int = 128  # in a block; with `lanes`, a GPU's division of the work (see `runtime/geometry.py`)
     lanes: int = 8  # threads that share a row
-    cut: Ints = 0  # for the CPU alone: a Summary, whose cut expert's rows are left out up to the cut
+    cut: Ints = NULL  # for the CPU alone: a Summary, whose cut expert's rows are left out up to the cut
+    writes, reads_early = ("out", "fetch.slabs"), ("matrices", "groups")
 
 
 @record
 class Gemm(Operation):
-    """A Gemv for many tokens. Quantised weights and their activations are rounded to bfloat16; floats to 16 bits."""
+    """A Gemv for many tokens, on matrix cores. Quantised operands are rounded to bfloat16, and floats to 16 bits."""
 
     type: QuantType
     gemv: Gemv
     is_short: bool  # a block takes SHORT_TILE_TOKENS, as must a group at most. It changes no bit.
+    writes = ("gemv.out",)

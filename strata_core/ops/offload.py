@@ -1,18 +1,19 @@
-"""The device's side of the CPU's share: it posts an errand in pinned memory, rings, and later collects the results."""
+"""CPU offload: the device posts a job in pinned memory, rings a doorbell, and later waits for the results."""
 
 from enum import IntEnum
 
 from strata_core.ops.cache import Misses, OffloadJob
 from strata_core.ops.common import Bytes, Counters, Floats, Ints, Operation, record
+from strata_core.ops.tensor import NULL
 
 STAGING_PIECE = 32 << 10  # bytes: a few microseconds of one core's copying, and of one block's fetching
 
 
 class Bell(IntEnum):
-    """Words of a doorbell. The device writes one cache line, and the host another."""
+    """Indices into a doorbell. The device writes one cache line, and the host another."""
 
-    RUNG = 0  # how many errands have been posted
-    JOB = 1  # the number of the host's step that the last one asks for
+    RUNG = 0  # how many jobs have been posted
+    JOB = 1  # the number of the last one's command list on the CPU
     TIMED_OUT = 2  # once set, results are void, and the device neither rings nor waits until the host clears it
     WAS_LATE = 3  # an answer came late
     ANSWERED = 32
@@ -21,7 +22,7 @@ class Bell(IntEnum):
 
 @record
 class OffloadSubmit(Operation):
-    """A Fetch. Meanwhile, if anything was handed over, it posts that with the inputs, and rings."""
+    """Does as Fetch does. Meanwhile, if there is a job for the CPU, it posts that with the inputs, and rings."""
 
     misses: Misses
     job: OffloadJob
@@ -33,7 +34,8 @@ class OffloadSubmit(Operation):
     bell: Counters  # pinned
     own_bell: Counters  # the device's copy of what it has written there
     job_number: int
-    posted_misses: Ints = 0  # pinned, or null: gets the list of misses, for StageMisses
+    posted_misses: Ints = NULL  # pinned: gets the list of misses, for StageMisses
+    writes = "misses.slabs", "posted", "posted_inputs", "bell", "own_bell", "posted_misses"
 
 
 @record
@@ -51,23 +53,25 @@ class StageMisses(Operation):
     misses: Misses
     staging: Staging
     bell: Counters
+    writes = ("staging",)
 
 
 @record
 class FetchStaged(Operation):
-    """The device copies each piece into its slot as soon as the CPU has staged it. It gives up as OffloadWait does."""
+    """The device copies each piece into its slot as soon as the CPU has staged it."""
 
     misses: Misses
     staging: Staging
     bell: Counters
     own_bell: Counters
-    timeout: int
-    late_after: int  # after this many looks for one piece, it reports a late answer
+    timeout: int  # polls for one piece before it gives up
+    late_after: int  # and before it reports a late answer
+    writes = "misses.slabs", "bell", "own_bell"
 
 
 @record
 class Results:
-    """What experts make of their pairs."""
+    """The experts' results for each pair."""
 
     inner: Floats  # [pairs, 2, width]: gate and up. The width is a multiple of 4 * CUTS.
     outputs: Floats  # [pairs, hidden], a multiple of 4
@@ -78,15 +82,14 @@ class Results:
 
 @record
 class OffloadWait(Operation):
-    """Copies the host's results over the device's own."""
+    """Waits for the CPU's results, and copies them over the device's own."""
 
     job: OffloadJob
     posted: Results  # pinned
     own: Results
-    bell: Counters = 0  # null if the answer is known to be there
-    own_bell: Counters = 0
-    timeout: int = 0  # looks at the bell before it gives up
-    fraction: Counters = (
-        0  # OffloadSplit's, which it clears if the answer takes over `late_after` looks. Null means never.
-    )
+    bell: Counters = NULL  # null if the answer is known to be there
+    own_bell: Counters = NULL
+    timeout: int = 0  # polls of the doorbell before it gives up
+    fraction: Counters = NULL  # OffloadSplit's, which it clears if the answer takes over `late_after` polls
     late_after: int = 0
+    writes = "own", "bell", "own_bell", "fraction"

@@ -1,16 +1,16 @@
-"""Operations that carry a state of fixed size from token to token."""
+"""State-space operations, which carry a recurrent state of fixed size from token to token."""
 
-from strata_core.ops.common import Activations, Bytes, Floats, Ints, Operation, record
+from strata_core.ops.common import Activations, Bytes, Floats, Ints, Operation, Size, record
 
 MAX_REACH = 16  # the tokens that a convolution may look back
 MAX_DELTA_SIZE = 128
 DELTA_RUN = 32  # the tokens that ChunkedDeltaRule takes together
-DELTA_KEY_BYTES, DELTA_HEAD_BYTES = 17408, 5376  # its scratch for a run: for each head of keys, and for each head
+DELTA_KEY_BYTES, DELTA_HEAD_BYTES = 17408, 5376  # its scratch for those: for each head of keys, and for each head
 
 
 @record
 class CausalConv(Operation):
-    """out = silu(a causal convolution of each channel along the tokens)."""
+    """Computes out = silu(a causal convolution of each channel along the tokens)."""
 
     source: Floats  # [tokens, stride], of which the first `width` are the channels. Both are multiples of 4.
     stride: int
@@ -20,23 +20,24 @@ class CausalConv(Operation):
     history: Floats  # [(taps - 1) * dilation, width], up to MAX_REACH rows: the last tokens' sources, kept up to date
     position: Ints  # [1]: that of the first token. At 0, the history counts as zeros.
     out: Floats  # [tokens, width]
-    tokens: int
+    tokens: Size
     width: int
     head_size: int = MAX_DELTA_SIZE  # at most that. It divides the work, even if no head is normalised
     unit_heads: int = 0  # this many heads, from the first, are then scaled to a length of 1
     adds: bool = False  # to `out`, rather than replacing it
+    writes, reads_early = ("history", "out"), ("history", "position")
 
 
 @record
 class DeltaRule(Operation):
-    """The gated delta rule. For each token in turn: S *= decay; S += k ⊗ strength * (v - k·S); o = q·S / sqrt(size).
+    """The gated delta rule. For each token in turn: S *= decay; S += k ⊗ beta * (v - k·S); o = q·S / sqrt(size).
 
-    Head h takes the query and the key of head h % key_heads. Its o is normalised, and multiplied by the gain and by the
+    Head h takes the query and the key of head h % key_heads. Its o goes through RMSNorm, and is multiplied by the
     silu, or the sigmoid, of its gates.
     """
 
     qkv: Floats  # [tokens, 2 * key_heads + heads, size]
-    controls: Floats  # [tokens, 2, heads]: b and a. The strength is sigmoid(b).
+    controls: Floats  # [tokens, 2, heads]: b and a, where beta = sigmoid(b)
     rates: Floats  # [heads]: the decay is exp(rate * softplus(a + bias))
     biases: Floats
     state: Floats  # [heads, size, size], in a layout that is the backend's own
@@ -47,16 +48,18 @@ class DeltaRule(Operation):
     epsilon: float
     by_sigmoid: bool
     out: Activations  # of width heads * size
-    tokens: int
+    tokens: Size
     key_heads: int
     heads: int
     size: int  # a multiple of 32, up to MAX_DELTA_SIZE
+    writes, reads_early = ("state", "out"), ("state", "position")
 
 
 @record
 class ChunkedDeltaRule(Operation):
-    """DeltaRule for many tokens, with operands rounded to float16. Only cuts at multiples of DELTA_RUN change no bit."""
+    """Computes the same on matrix cores, with float16 operands. Only cuts at multiples of DELTA_RUN change no bit."""
 
     recur: DeltaRule
     scratch: Bytes
     values: Floats  # [tokens, heads, size], also scratch
+    writes = "recur.state", "recur.out", "scratch", "values"

@@ -1,4 +1,4 @@
-"""An open device: its memory, its compiled kernels, and the steps recorded from them."""
+"""An open device: its memory, its compiled kernels, and the command lists recorded from them."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -9,11 +9,10 @@ from typing import Any, Self
 
 from strata_core.ops import OPERATIONS, Gemm, Gemv, Operation, layout
 from strata_core.runtime.builder import BINDING, UNTYPED, Builder
-from strata_core.runtime.command_list import Fork, HostCallback, Join, Step
+from strata_core.runtime.command_list import Fork, HostCallback, Join, CommandList
 from strata_core.runtime.geometry import choose_geometry
 from strata_core.runtime.interface import Device, Implementation, Plugin, Runtime
 from strata_core.runtime.memory import Memory, device_errors
-from strata_core.runtime.self_check import needs_portable_product, tiles_are_right
 from strata_core.settings.resolve import Settings
 from strata_core.settings.tunables import AUTO, PREFIX
 from strata_core.util.errors import BackendError, InputError
@@ -25,7 +24,7 @@ _bindings: dict[str, Any] = {}
 
 
 def import_binding(name: str, path: Path) -> Any:
-    """Once for each build, even if STRATA_HOME has changed: nanobind leaves the types out of a second copy."""
+    """Imports a build only once, even if STRATA_HOME has changed: nanobind leaves the types out of a second copy."""
     if name in _bindings:
         return _bindings[name]
     loader = ExtensionFileLoader(name, str(path))
@@ -38,7 +37,7 @@ def import_binding(name: str, path: Path) -> Any:
 
 
 def candidates(plugin: Plugin, settings: Settings) -> dict[type[Operation], list[Implementation]]:
-    """The implementations of each operation that the settings allow."""
+    """Returns the implementations of each operation that the settings allow."""
 
     def allowed(operation: type[Operation]) -> list[Implementation]:
         offered = [found for found in plugin.implementations if found.operation is operation]
@@ -65,8 +64,9 @@ class Backend:
         self._choices = candidates(plugin, settings)
         toolchain = plugin.toolchain(device.architecture, self.subgroup)
         self.builder = Builder(toolchain) if toolchain else None
-        self._portable_types: dict[QuantType, bool] = {}  # every prepared type: whether its fast product failed
-        # Whether prompts take Gemm and TileAttend. It is settled once every type has been prepared.
+        self._prepared: set[QuantType] = set()
+        self.checked_types: dict[QuantType, bool] = {}  # by the self-check: whether each one's fast GEMV failed
+        # Whether prefill uses matrix cores. It is settled once every type has passed the self-check.
         self.has_tiles = settings.flag("MATRIX_TILES") and self.offers(Gemm)
         self._entries: dict[tuple[str, type, str], Any] = {}
         self._opened: tuple[Any, Runtime, Memory] | None = None
@@ -75,20 +75,17 @@ class Backend:
     def offers(self, operation: type[Operation]) -> bool:
         return bool(self._choices[operation])
 
+    @property
+    def has_portable_gemv(self) -> bool:
+        """Whether there is a portable GEMV to take a fast one's place."""
+        return len(self._choices[Gemv]) > 1 and any(found.name == PORTABLE for found in self._choices[Gemv])
+
     def prepare(self, types: Iterable[QuantType]) -> None:
-        """Compile what these types need. Naming them all before any other use lets them compile side by side."""
-        new = [kind for kind in dict.fromkeys(types) if kind not in self._portable_types]
+        """Compiles what these types need. Naming them all before any other use lets them compile side by side."""
+        new = [kind for kind in dict.fromkeys(types) if kind not in self._prepared]
         if self.builder:
             self.builder.build([BINDING, UNTYPED, *(kind.name for kind in new)])
-        has_choice = len(self._choices[Gemv]) > 1 and any(found.name == PORTABLE for found in self._choices[Gemv])
-        for kind in new:
-            self._portable_types[kind] = False
-            if not self.settings.flag("SELF_CHECK"):
-                continue
-            if has_choice:
-                self._portable_types[kind] = needs_portable_product(self, kind, PORTABLE)
-            if self.has_tiles:
-                self.has_tiles = tiles_are_right(self, kind)
+        self._prepared.update(new)
 
     def _open(self) -> tuple[Any, Runtime, Memory]:
         if self._closed:
@@ -108,7 +105,7 @@ class Backend:
         return self._open()[2]
 
     def runtimes(self) -> tuple[Runtime, Runtime]:
-        """The one that steps run on, and a new one to work beside it. On some devices that is the same one."""
+        """Returns the main runtime, and a new one to work beside it. On some devices that is the same one."""
         module, runtime, memory = self._open()
         if not self.plugin.is_asynchronous:
             return runtime, runtime
@@ -119,7 +116,7 @@ class Backend:
         return runtime, beside
 
     def implementation(self, operation: Operation, name: str | None = None) -> Implementation:
-        if isinstance(operation, Gemv) and self._portable_types.get(operation.type):
+        if isinstance(operation, Gemv) and self.checked_types.get(operation.type):
             name = name or PORTABLE
         refusals = []
         for found in self._choices[type(operation)]:
@@ -130,20 +127,20 @@ class Backend:
         why = "; ".join(refusals) or "it has no implementation"
         raise BackendError(f"the {self.plugin.name} backend cannot run {type(operation).__name__} ({why})")
 
-    def code_for(self, operation: Operation, product: str | None = None) -> Any:
-        """A compiled entry, or else a Python callable that takes no arguments."""
+    def code_for(self, operation: Operation, gemv: str | None = None) -> Any:
+        """Returns a compiled entry, or else a Python callable that takes no arguments."""
         if isinstance(operation, HostCallback):
             return operation.call
         kind: QuantType | None = getattr(operation, "type", None)
-        if kind and kind not in self._portable_types:
+        if kind and kind not in self._prepared:
             self.prepare([kind])
-        chosen = self.implementation(operation, product if isinstance(operation, Gemv) else None)
+        chosen = self.implementation(operation, gemv if isinstance(operation, Gemv) else None)
         return (
             partial(chosen.python, operation) if chosen.python else self._entry(kind.name if kind else UNTYPED, chosen)
         )
 
-    def record(self, operations: Iterable[Operation], product: str | None = None) -> Step:
-        """`product` names the implementation of Gemv, in place of the usual choice."""
+    def record(self, operations: Iterable[Operation], gemv: str | None = None) -> CommandList:
+        """Records the operations. `gemv` names the implementation of Gemv, in place of the usual choice."""
         module, runtime, _ = self._open()
         parts: list[Callable[[], None]] = []
         compiled: list[Any] = []
@@ -155,7 +152,7 @@ class Backend:
                         compiled[-1].rejoin()
                     continue
                 operation = given.operation if isinstance(given, Fork) else given
-                if callable(code := self.code_for(operation, product)):
+                if callable(code := self.code_for(operation, gemv)):
                     parts.append(code)
                 else:
                     if not is_open:
@@ -166,15 +163,15 @@ class Backend:
                     else:
                         compiled[-1].append(code, layout.pack(operation))
                 is_open = not callable(code)
-        return Step(runtime, parts, len(parts) + sum(step.segments - 1 for step in compiled), *compiled[:1])
+        return CommandList(runtime, parts, len(parts) + sum(step.segments - 1 for step in compiled), *compiled[:1])
 
     @property
     def binding(self) -> Any:
         """The compiled module, or None."""
         return self._open()[0]
 
-    def launcher(self, first: Operation, step: Step | None) -> Any:
-        """The binding's Launcher, which queues `first` and a whole step on another library's stream."""
+    def launcher(self, first: Operation, step: CommandList | None) -> Any:
+        """Returns the binding's Launcher, which queues `first` and a whole command list on another library's stream."""
         module, runtime, _ = self._open()
         return module.Launcher(step.whole if step else module.Step(runtime), self.code_for(first), layout.pack(first))
 
@@ -183,7 +180,7 @@ class Backend:
             self._open()[1].synchronise()
 
     def record_compiled(self, operations: Iterable[Operation]) -> Any:
-        """A step for a doorbell, which has no Python to run it."""
+        """Records a command list for CPU offload's thread, which runs no Python."""
         module, runtime, _ = self._open()
         step = module.Step(runtime)
         for operation in operations:
@@ -200,7 +197,7 @@ class Backend:
         return self._entries[key]
 
     def close(self) -> None:
-        """Steps recorded here must not run again. Threads and queues end with the last of them."""
+        """Frees the memory. What was recorded here must not run again. Threads and queues end with the last of them."""
         if self._opened:
             self._opened[2].release()
         self._opened, self._closed = None, True

@@ -30,15 +30,15 @@ class _Runtime:
         pass
 
     def _refuse(self, *arguments: Any, **named: Any) -> NoReturn:
-        raise RuntimeError("an imagined device runs nothing")
+        raise RuntimeError("a dry run launches nothing")
 
     free = unregister_host = copy = synchronise = _ignore
     take_priority = follow = stamp = seconds_between = _refuse
 
 
 class _Plugin(Plugin):
-    name = "imagined"
-    implementations = tuple(Implementation(operation, name="imagined") for operation in OPERATIONS)
+    name = "dry run"
+    implementations = tuple(Implementation(operation, name="dry run") for operation in OPERATIONS)
 
     def __init__(self, device: Device, nbytes: int) -> None:
         self._device, self._nbytes = device, nbytes
@@ -51,7 +51,7 @@ class _Plugin(Plugin):
 
 
 def dry_run_backend(architecture: str, vram: int | None, ram: int) -> Backend:
-    """With no `vram`, the device shares the host's memory. The sizes are what is free."""
+    """Returns a backend with this much free memory. With no `vram`, the device shares the host's."""
     name, widths = "that machine" if vram is None else "that GPU", (32, 16, 64)
     device = Device(0, name, architecture, vram is None, widths, is_gpu=architecture != "cpu")
     overrides = {"SELF_CHECK": 0, "KERNEL_PRODUCT": AUTO}

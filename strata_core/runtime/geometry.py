@@ -1,4 +1,4 @@
-"""Chooses how a GPU divides a product among its threads."""
+"""Chooses how a GPU divides a GEMV or a GEMM among its threads."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ _TYPICAL_GROUPS = 8  # a constant, not the call's own count: the lanes fix the o
 
 @dataclass(frozen=True)
 class Geometry:
-    threads: int  # to a block
+    threads: int  # in a block
     lanes: int  # that share a row
 
 
@@ -24,26 +24,26 @@ def choose_geometry(
     if settings.flag("MMVQ_WARP1") and not grouped:
         return Geometry(threads, subgroup)
     if kind.is_float:
-        loads, widest, teams = -(-columns * kind.block_bytes // 16), threads, rows
+        loads, widest, row_groups = -(-columns * kind.block_bytes // 16), threads, rows
     else:
-        loads, widest, teams = columns // ACTIVATION_BLOCK, subgroup, rows // 2
+        loads, widest, row_groups = columns // ACTIVATION_BLOCK, subgroup, rows // 2
     if grouped:
-        teams *= _TYPICAL_GROUPS
+        row_groups *= _TYPICAL_GROUPS
     lanes = min(settings.integer("PRODUCT_MIN_LANES"), widest)
     while lanes < min(widest, loads) and (
-        loads > lanes * settings.integer("PRODUCT_LANE_LOADS") or teams * lanes < settings.integer("PRODUCT_FILL")
+        loads > lanes * settings.integer("PRODUCT_LANE_LOADS") or row_groups * lanes < settings.integer("PRODUCT_FILL")
     ):
         lanes *= 2
-    if not kind.is_float and teams * lanes >= settings.integer("PRODUCT_LARGE"):
+    if not kind.is_float and row_groups * lanes >= settings.integer("PRODUCT_LARGE"):
         threads = _SMALLEST_BLOCK  # a block holds its local memory until its slowest sub-group ends
     return Geometry(threads, lanes)
 
 
 def has_few_tiles(rows: int, tokens: int, settings: Settings) -> bool:
-    """Whether a dense product on matrix cores is too small to fill the device with long tiles."""
+    """Returns whether a dense GEMM is too small to fill the device with long tiles."""
     return rows * tokens < settings.integer("TILE_FILL")
 
 
 def tile_capacity(pairs: int, experts: int, settings: Settings) -> int:
-    """Of a prompt's groups. A long tile takes its time however few of its tokens exist."""
+    """Returns the most pairs in a grouped GEMM's groups. A long tile takes its time however few of its tokens exist."""
     return SHORT_TILE_TOKENS if pairs <= experts * settings.integer("TILE_SHORT_PAIRS") else TILE_TOKENS

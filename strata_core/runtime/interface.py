@@ -1,4 +1,4 @@
-"""All that a plugin imports, and all that it must provide."""
+"""All that a plugin imports, and all that it must provide. It is not public: any release may change it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -28,6 +28,9 @@ __all__ = [
     "published",
     "run_tool",
 ]
+
+
+INTERFACE_VERSION = 2  # a plugin that was written for another is refused
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ class Runtime(Protocol):
     def synchronise(self) -> None: ...
 
     def take_priority(self) -> None:
-        """Before any work: let this runtime's kernels start ahead of others', if the device can."""
+        """Call it before any work, to let this runtime's kernels start ahead of others', if the device can."""
 
     def follow(self, other: Self) -> None:
         """Make later work wait for all that `other` has been given so far."""
@@ -93,13 +96,14 @@ class Runtime(Protocol):
         """Mark the moment at which the work queued so far ends."""
 
     def seconds_between(self, first: object, second: object) -> float:
-        """Of two stamps that have passed."""
+        """Return the time between two stamps that have passed."""
 
 
 class Plugin(ABC):
     """An instance of this is what an entry point in the group `strata_core.backends` names."""
 
     name: ClassVar[str]
+    interface_version: ClassVar[int] = 1  # each plugin names the one that it was written for
     implementations: ClassVar[Sequence[Implementation]]
     is_asynchronous: ClassVar[bool] = False  # whether a second runtime's work goes on beside the first's
 
@@ -108,7 +112,7 @@ class Plugin(ABC):
         """List at least one device, or raise a BackendError that says what to install."""
 
     def toolchain(self, architecture: str, subgroup_width: int) -> Toolchain | None:
-        """How to compile the kernels, or None if all are in Python. Needs no device."""
+        """Return how to compile the kernels, or None if all are in Python. It needs no device."""
         return None
 
     def runtime(self, module: Any, device: Device, settings: Settings) -> Runtime:
@@ -116,11 +120,11 @@ class Plugin(ABC):
         return self.native_runtime(module, device.index, settings.integer("RING_THREADS"), settings)
 
     def can_read(self, device: Device, place: int, number: int) -> bool:
-        """Whether compiled kernels can use another library's arrays that DLPack says are on that device."""
+        """Tell whether compiled kernels can use another library's arrays that DLPack says are on that device."""
         return False
 
     def clashes(self) -> list[str]:
-        """Installed versions that do not work together, each with its mend."""
+        """List the installed versions that do not work together, each with its fix."""
         return []
 
     @staticmethod

@@ -1,35 +1,37 @@
-"""One owner for all that a model takes from a device, so that closing it gives everything back."""
+"""One owner for all the memory that a model takes from a device, so that closing it gives everything back."""
 
 import ctypes
-import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import product
-from pathlib import Path
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from strata_core import ops
+from strata_core.ops.graph import input_forms
+from strata_core.ops.tensor import NULL, Tensor
+from strata_core.runtime import host_memory
 from strata_core.runtime.interface import Device, Runtime
 from strata_core.util.errors import BackendError
 from strata_core.util.sizes import MIB, format_size, round_up
-from strata_core.weights.gguf_file import Shard, Tensor
+from strata_core.weights.gguf_file import FileTensor, Shard
 
 ALIGNMENT = 16
-_CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_LINE = 256  # tensors that share an allocation start on a boundary that keeps their rows in whole cache lines
 _PINNABLE_SHARE = 0.9  # of the host's available memory; pinning the rest would leave the system nothing
 _PINNED_RESERVE = 48 * MIB  # for the small buffers that are pinned after the weights
 _UPLOAD_PIECE = 16 * MIB
 
 
 class NoRoomError(BackendError):
-    """Something smaller might fit."""
+    """An allocation failed, and a smaller one might fit."""
 
 
 class device_errors:
-    """A class, since a generator's context would take as long as the launch within it."""
+    """Turns a plugin's errors into ours. It is a class, since a generator would take as long as a launch."""
 
     def __enter__(self) -> None:
         pass
@@ -41,22 +43,6 @@ class device_errors:
             raise BackendError(error.object.decode(errors="backslashreplace")) from None
 
 
-def available_host_bytes() -> int:
-    """Counts the page cache as available, and respects the limit of a container or a job."""
-    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    available = int(fields["MemAvailable"].split()[0]) * 1024
-    groups = {_CGROUP, _CGROUP / "memory"}  # versions 2 and 1, as a container sees its own
-    with suppress(OSError):
-        for _, controllers, name in (line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()):
-            own = Path(name.lstrip("/"))
-            groups |= {_CGROUP / controllers / group for group in (own, *own.parents) if controllers in ("", "memory")}
-    for group, (limit, held) in product(groups, (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))):
-        with suppress(OSError, ValueError, KeyError):
-            usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            available = min(available, max(0, int((group / limit).read_text()) - int(usage[held])))
-    return available
-
-
 class _Allocation(NamedTuple):
     nbytes: int
     purpose: str
@@ -65,13 +51,11 @@ class _Allocation(NamedTuple):
 
 class Memory:
     def __init__(self, runtime: Runtime, device: Device, may_register: bool, host_bytes: int | None = None) -> None:
-        self._runtime = runtime
-        self._device = device
-        self.may_register = may_register
+        self._runtime, self._device, self.may_register = runtime, device, may_register
         self._allocations: dict[int, _Allocation] = {}  # by address
         # Both are counted here, since Linux grants more than it has, pinned pages of a file still show as available,
         # and some drivers tell only a device's total.
-        self._host_room = available_host_bytes() if host_bytes is None else host_bytes
+        self._host_room = host_memory.available_bytes() if host_bytes is None else host_bytes
         self._left_to_the_system = self._host_room - int(_PINNABLE_SHARE * self._host_room)
         with device_errors():
             self._device_room = runtime.free_bytes()
@@ -80,7 +64,7 @@ class Memory:
 
     @property
     def pinnable(self) -> int:
-        """The host's RAM that can still be spared."""
+        """The bytes of the host's RAM that can still be spared."""
         return max(0, self._host_room - self._left_to_the_system)
 
     @property
@@ -92,21 +76,73 @@ class Memory:
         self._host_room -= nbytes if pinned or self._device.unified_memory else 0
         self._device_room -= 0 if pinned else nbytes
 
-    def allocate(self, nbytes: int, purpose: str, pinned: bool = False) -> int:
-        nbytes = round_up(max(nbytes, 1), ALIGNMENT)
-        may_fit = nbytes <= self._device.max_allocation and (pinned or nbytes <= self._room)
+    def free_bytes(self) -> int:
         with device_errors():
-            address = self._runtime.allocate(nbytes, pinned) if may_fit else 0
+            return min(self._runtime.free_bytes(), self._room)
+
+    def taken(self, pinned: bool = False) -> Counter[str]:
+        """Returns the bytes that are allocated, by purpose."""
+        totals = Counter[str]()
+        for allocation in self._allocations.values():
+            if allocation.pinned == pinned:
+                totals[allocation.purpose] += allocation.nbytes
+        if pinned and self._device.is_gpu:
+            totals["the mapped file"] = sum(shard.nbytes for shard, address in self._mappings.values() if address)
+        return +totals
+
+    def allocate(self, nbytes: int, purpose: str, pinned: bool = False) -> Tensor:
+        """Returns a tensor of bytes. The host and the device can both use one that is `pinned`."""
+        rounded = round_up(max(nbytes, 1), ALIGNMENT)
+        may_fit = rounded <= self._device.max_allocation and (pinned or rounded <= self._room)
+        with device_errors():
+            address = self._runtime.allocate(rounded, pinned) if may_fit else 0
         if not address:
             where = "pinned host memory" if pinned else f"{self._device.name} ({format_size(self.free_bytes())} free)"
-            raise NoRoomError(f"no room for {format_size(nbytes)} of {purpose} in {where}")
-        self._allocations[address] = _Allocation(nbytes, purpose, pinned)
-        self._count(nbytes, pinned)
-        return address
+            raise NoRoomError(f"no room for {format_size(rounded)} of {purpose} in {where}")
+        self._allocations[address] = _Allocation(rounded, purpose, pinned)
+        self._count(rounded, pinned)
+        return Tensor.at(address, (nbytes,))
+
+    def bind(self, tensors: Sequence[Tensor], purpose: str, pinned: bool = False) -> Tensor:
+        """Gives these tensors their addresses in one allocation, which it returns."""
+        starts = list(accumulate((round_up(tensor.buffer.nbytes, _LINE) for tensor in tensors[:-1]), initial=0))
+        whole = self.allocate(starts[-1] + tensors[-1].buffer.nbytes, purpose, pinned)
+        for tensor, start in zip(tensors, starts, strict=True):
+            tensor.buffer.address = whole.address + start
+        return whole
+
+    def empty(self, shape: tuple[int, ...], type: DTypeLike, purpose: str, pinned: bool = False) -> Tensor:
+        self.bind([tensor := Tensor(shape, type)], purpose, pinned)
+        return tensor
+
+    def activations(self, rows: int, width: int, purpose: str, matrix_cores: bool = False) -> ops.Activations:
+        """Returns the input of a GEMV or a GEMM that is no part of a graph."""
+        forms = input_forms(rows, width, matrix_cores)
+        self.bind(list(ops.tensors_in(forms)), purpose)
+        return forms
+
+    def place(self, array: NDArray[Any], purpose: str) -> Tensor:
+        """Returns a copy of the array on the device."""
+        self.upload(tensor := self.empty(array.shape, array.dtype, purpose), array)
+        return tensor
+
+    def allocate_pinned(self, shape: tuple[int, ...], type: DTypeLike, purpose: str) -> NDArray[Any]:
+        """Returns an array that the device can use as `Tensor.of(array)`. It must not be touched after `release`."""
+        return host_view(self.empty(shape, type, purpose, pinned=True))
+
+    def allocate_pageable(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+        """Returns ordinary RAM, which only the host can read. It is freed with the array."""
+        array = np.empty(shape, np.uint8)
+        self._host_room -= array.nbytes
+        return array
 
     def _free_all_but(self, kept: set[int]) -> None:
         for address in self._allocations.keys() - kept:
-            self.free(address)
+            nbytes, _, pinned = self._allocations.pop(address)
+            self._count(-nbytes, pinned)
+            with device_errors():
+                self._runtime.synchronise()
+                self._runtime.free(address, pinned)
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -127,26 +163,28 @@ class Memory:
         finally:
             self._free_all_but(before)
 
-    def taken(self, pinned: bool = False) -> Counter[str]:
-        """Bytes by purpose."""
-        totals = Counter[str]()
-        for allocation in self._allocations.values():
-            if allocation.pinned == pinned:
-                totals[allocation.purpose] += allocation.nbytes
-        if pinned and self._device.is_gpu:
-            totals["the mapped file"] = sum(shard.nbytes for shard, address in self._mappings.values() if address)
-        return +totals
+    def upload(self, target: Tensor, array: NDArray[Any]) -> None:
+        """A file's pages go by way of a small copy: ROCm has hung once some gigabytes of them were handed to it."""
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        assert data.nbytes <= target.nbytes
+        is_from_a_file = self._device.is_gpu and not array.flags.writeable
+        for first in range(0, data.nbytes, _UPLOAD_PIECE):
+            piece = np.array(data[first : first + _UPLOAD_PIECE], copy=is_from_a_file)
+            with device_errors():
+                self._runtime.copy(target.address + first, piece.ctypes.data, piece.nbytes)
 
-    def allocate_pinned(self, shape: tuple[int, ...], dtype: DTypeLike, purpose: str) -> NDArray[Any]:
-        """Host and device use the same address, `array.ctypes.data`. The array must not be touched after close."""
-        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        storage = (ctypes.c_uint8 * nbytes).from_address(self.allocate(nbytes, purpose, pinned=True))
-        return np.frombuffer(memoryview(storage), dtype).reshape(shape)
+    def download(self, source: Tensor) -> NDArray[Any]:
+        """Returns a copy of a contiguous tensor, with its rows at this step's size."""
+        assert isinstance(source.type, np.dtype)
+        array = np.empty(source.shape, source.type)
+        self.copy(Tensor.of(array), source)
+        return array
 
-    def allocate_pageable(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-        """Ordinary RAM, which only the host can read. It is freed with the array."""
-        self._host_room -= math.prod(shape)
-        return np.empty(shape, np.uint8)
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Fills `target`, after all queued work, and waits for that."""
+        if target.nbytes:
+            with device_errors():
+                self._runtime.copy(target.address, source.address, target.nbytes)
 
     @contextmanager
     def pinning_weights(self) -> Iterator[None]:
@@ -160,47 +198,13 @@ class Memory:
                 with device_errors():
                     self._runtime.free(reserve, True)
 
-    def place(self, array: NDArray[Any], purpose: str) -> int:
-        address = self.allocate(array.nbytes, purpose)
-        self.upload(address, array)
-        return address
-
-    def free(self, address: int) -> None:
-        nbytes, _, pinned = self._allocations.pop(address)
-        self._count(-nbytes, pinned)
-        with device_errors():
-            self._runtime.synchronise()
-            self._runtime.free(address, pinned)
-
-    def free_bytes(self) -> int:
-        with device_errors():
-            return min(self._runtime.free_bytes(), self._room)
-
-    def upload(self, address: int, array: NDArray[Any]) -> None:
-        """A file's pages go by way of a small copy: ROCm has hung once some gigabytes of them were handed to it."""
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        is_from_a_file = self._device.is_gpu and not array.flags.writeable
-        for first in range(0, data.nbytes, _UPLOAD_PIECE):
-            piece = np.array(data[first : first + _UPLOAD_PIECE], copy=is_from_a_file)
-            self.copy(address + first, piece.ctypes.data, piece.nbytes)
-
-    def download(self, address: int, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
-        array = np.empty(shape, dtype)
-        self.copy(array.ctypes.data, address, array.nbytes)
-        return array
-
-    def copy(self, target: int, source: int, nbytes: int) -> None:
-        if nbytes:
-            with device_errors():
-                self._runtime.copy(target, source, nbytes)
-
-    def map(self, tensor: Tensor) -> int:
-        """Where the device can read it in its file, or 0 if it cannot."""
+    def map(self, tensor: FileTensor) -> Tensor:
+        """Returns the tensor's bytes where the device can read them in the file's mapping, or NULL if it cannot."""
         region = tensor.shard.region_at(tensor.offset)
         if region.address not in self._mappings:
             self._mappings[region.address] = region, self._register(region) if self.may_register else 0
         base = self._mappings[region.address][1]
-        return base and base + tensor.address - region.address
+        return Tensor.at(base + tensor.address - region.address, (tensor.nbytes,)) if base else NULL
 
     def _register(self, shard: Shard) -> int:
         nbytes = shard.nbytes if self._device.is_gpu else 0  # a processor pins nothing
@@ -212,23 +216,23 @@ class Memory:
         return address
 
     @contextmanager
-    def mapped_briefly(self, data: NDArray[np.uint8]) -> Iterator[int]:
-        """Yields the device's address for a part of a file that has not been mapped yet, or 0."""
+    def mapped_briefly(self, data: NDArray[np.uint8]) -> Iterator[Tensor]:
+        """Does as `map` does for the length of the block, for part of a file that has not been mapped yet."""
         with device_errors():
             address = self._runtime.register_host(data.ctypes.data, data.nbytes) if self.may_register else 0
         try:
-            yield address
+            yield Tensor.at(address, data.shape) if address else NULL
         finally:
             if address:
                 with device_errors():
                     self._runtime.unregister_host(data.ctypes.data)
 
     def before_release(self, wait: Callable[[], None]) -> None:
-        """For whatever else may be reading or writing this memory: `wait` returns once it has stopped."""
+        """Registers whatever else may be using this memory. `wait` returns once that has stopped."""
         self._waits.append(wait)
 
     def release(self) -> None:
-        """Goes on past failures: a device that has failed still holds memory that is worth trying to return."""
+        """Frees everything. It goes on past failures, since a device that has failed still holds memory."""
         while self._waits:
             with suppress(RuntimeError):
                 self._waits.pop()()
@@ -243,3 +247,10 @@ class Memory:
                     self._runtime.unregister_host(shard.address)
         with suppress(AttributeError):  # glibc alone has this, and without it keeps what is freed for this process
             ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+
+
+def host_view(pinned: Tensor) -> NDArray[Any]:
+    """Returns an array over a pinned tensor."""
+    assert isinstance(pinned.type, np.dtype)
+    storage = (ctypes.c_uint8 * pinned.nbytes).from_address(pinned.address)
+    return np.frombuffer(memoryview(storage), pinned.type).reshape(-1, *pinned.row_shape)

@@ -1,4 +1,4 @@
-"""Operations that are given to the device one by one, for work whose shape the host learns as it goes."""
+"""Launches kernels one by one, for work whose shape the host learns as it goes."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.ops import Copy, Operation, layout
+from strata_core.ops.tensor import Tensor
 from strata_core.runtime.backend import Backend
 from strata_core.runtime.interface import Runtime
 from strata_core.runtime.memory import device_errors
 
-_MAILBOX_WORDS = 1 << 17  # the tables of several prompts, so that it is seldom waited for
+_MAILBOX_WORDS = 1 << 17  # the tables of several prefills, so that it is seldom waited for
 
 
 class Timed(NamedTuple):
@@ -21,6 +22,8 @@ class Timed(NamedTuple):
 
 
 class Queue:
+    """An in-order queue on the device: a CUDA or HIP stream, or a SYCL queue."""
+
     def __init__(self, backend: Backend, runtime: Runtime) -> None:
         self._backend, self.runtime = backend, runtime
         self._mailbox = backend.memory.allocate_pinned((_MAILBOX_WORDS,), np.int32, "tables on their way")
@@ -40,19 +43,19 @@ class Queue:
                 self.log.append(Timed(operation, start, self.runtime.stamp()))
 
     def run(self, operations: Iterable[Operation]) -> None:
-        """Each is queued before the next is asked for, so a generator may look at results, or use another queue."""
+        """Queues each kernel before it asks for the next, so a generator may look at results, or use another queue."""
         for operation in operations:
             self.submit(operation)
         self.synchronise()
 
-    def send(self, target: int, words: NDArray[np.integer]) -> None:
+    def send(self, target: Tensor, words: NDArray[np.integer]) -> None:
         """Copies a small table to the device, in its turn, and does not wait."""
         if self._posted + words.size > _MAILBOX_WORDS:
             self.synchronise()  # never rewrite what the device may still be reading
         letter = self._mailbox[self._posted : self._posted + words.size]
         letter[:] = words.ravel()
         self._posted += words.size
-        self.submit(Copy(letter.ctypes.data, target, words.size))
+        self.submit(Copy(Tensor.of(letter), target, words.size))
 
     def follow(self, other: "Queue") -> None:
         """Makes later operations wait for those that `other` has been given so far."""
@@ -64,3 +67,13 @@ class Queue:
         with device_errors():
             self.runtime.synchronise()
         self._posted = 0
+
+
+class Queues(NamedTuple):
+    main: Queue
+    copy: Queue  # fetches experts over PCIe beside the main queue's arithmetic
+
+
+def open_queues(backend: Backend) -> Queues:
+    main, copy = backend.runtimes()
+    return Queues(Queue(backend, main), Queue(backend, copy))

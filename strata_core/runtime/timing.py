@@ -1,4 +1,4 @@
-"""Device time by phase, for STRATA_PREFILL_TIMING."""
+"""Reports the device's time by phase, for STRATA_PREFILL_TIMING."""
 
 import sys
 from collections import defaultdict
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from strata_core import ops
 from strata_core.runtime.memory import device_errors
-from strata_core.runtime.queue import Queue, Timed
+from strata_core.runtime.queue import Queues, Timed
 
 _PHASES: dict[type, str] = {
     **dict.fromkeys((ops.Rope, ops.DecodeAttention, ops.FlashAttention), "attention"),
@@ -21,21 +21,22 @@ _PHASES: dict[type, str] = {
 
 
 def _phase(operation: ops.Operation) -> str:
-    product = operation.gemv if isinstance(operation, ops.Gemm) else operation
-    if isinstance(product, ops.Gemv):
-        return "experts" if product.groups.words else "dense"
+    gemv = operation.gemv if isinstance(operation, ops.Gemm) else operation
+    if isinstance(gemv, ops.Gemv):
+        return "experts" if gemv.groups.words else "dense"
     return _PHASES.get(type(operation), "other")
 
 
 @contextmanager
-def timed(label: str, main: Queue, link: Queue) -> Iterator[None]:
+def timed(label: str, queues: Queues) -> Iterator[None]:
     """Prints a line on stderr about what is run on the two queues, which must be left idle."""
+    main, copy = queues
     work, copies = list[Timed](), list[Timed]()
-    main.log, link.log = work, copies
+    main.log, copy.log = work, copies
     try:
         yield
     finally:
-        main.log = link.log = None
+        main.log = copy.log = None
     phases, seconds = defaultdict[str, float](float), main.runtime.seconds_between
     with device_errors():
         for operation, start, end in work:

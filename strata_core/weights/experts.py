@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.util.errors import file_error
-from strata_core.weights.gguf_file import ModelFile, Shard, Tensor
+from strata_core.weights.gguf_file import ModelFile, Shard, FileTensor
 from strata_core.weights.types import QuantType
 
 ActivationName = Literal["SWIGLU", "GEGLU", "CLAMPED_SWIGLU", "OPENAI_SWIGLU"]
@@ -39,7 +39,7 @@ _EXPERT_TENSOR = re.compile(r"blk\.(\d{1,6})\.ffn_(?:gate|up|gate_up|down)_exps\
 class ExpertMatrices:
     """One of gate, up and down, for every expert of a layer: `rows` of a tensor, which may hold others too."""
 
-    tensor: Tensor
+    tensor: FileTensor
     rows: int
     first_row: int = 0
 
@@ -95,7 +95,7 @@ class ExpertSet:
         return {part.tensor.shard for layer in self.layers.values() for part in layer.parts}
 
     @property
-    def largest_tensor(self) -> Tensor:
+    def largest_tensor(self) -> FileTensor:
         return max((part.tensor for layer in self.layers.values() for part in layer.parts), key=lambda t: t.nbytes)
 
     @property
@@ -107,6 +107,11 @@ class ExpertSet:
         return self.count * sum(layer.nbytes for layer in self.layers.values())
 
 
+def refuse_transformed_weights(file: ModelFile) -> None:
+    if "prism.hadamard.version" in file.metadata:  # nothing in the tensors shows it
+        raise file_error(file.path, "has weights with a Hadamard transform folded in, which is not supported")
+
+
 def find_experts(file: ModelFile) -> ExpertSet:
     names: dict[int, set[str]] = {}
     for name in file.tensors:
@@ -116,8 +121,7 @@ def find_experts(file: ModelFile) -> ExpertSet:
         raise file_error(file.path, "has no routed experts (no tensor such as 'blk.0.ffn_down_exps.weight')")
     if feature := _NOT_IMPLEMENTED.get(file.architecture):
         raise file_error(file.path, f"is {file.architecture}, whose experts need {feature}, which is not supported")
-    if "prism.hadamard.version" in file.metadata:  # nothing in the tensors shows it
-        raise file_error(file.path, "has weights with a Hadamard transform folded in, which is not supported")
+    refuse_transformed_weights(file)
     if file.architecture not in _ACTIVATIONS:
         logging.getLogger("strata").warning(f"the architecture {file.architecture!r} is unknown: assuming SwiGLU")
 
@@ -133,7 +137,7 @@ def find_experts(file: ModelFile) -> ExpertSet:
 
 
 def _read_layer(file: ModelFile, layer: int, unread: set[str], count: int, hidden: int, width: int) -> ExpertLayer:
-    def weights(part: str, rows: int, columns: int) -> Tensor:
+    def weights(part: str, rows: int, columns: int) -> FileTensor:
         unread.discard(name := f"blk.{layer}.ffn_{part}_exps.weight")
         return file.tensor(name, (count, rows, columns))
 

@@ -15,7 +15,7 @@ from strata_core.weights.reference import dequantise
 from strata_core.weights.shards import Shard, open_shards
 from strata_core.weights.types import KNOWN_BY_ID, TYPES, QuantType
 
-__all__ = ["REQUIRED", "ModelFile", "Shard", "Tensor"]
+__all__ = ["REQUIRED", "ModelFile", "Shard", "FileTensor"]
 
 Default = TypeVar("Default")
 _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)  # kernels take float32
@@ -29,7 +29,7 @@ REQUIRED = _Required.REQUIRED
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class FileTensor:
     """Holding one keeps its shard mapped, and so its address valid, even after the model is closed."""
 
     name: str
@@ -65,7 +65,7 @@ class Tensor:
             self.shard.expect(np.array([self.offset]), self.nbytes)
         return dequantise(self.data, self.type)
 
-    def rows(self, first: int, count: int) -> "Tensor":
+    def rows(self, first: int, count: int) -> "FileTensor":
         """Part of a matrix."""
         row_bytes = self.nbytes // self.shape[0]
         return replace(
@@ -73,7 +73,7 @@ class Tensor:
         )
 
 
-def _unsupported(tensor: Tensor) -> ModelFileError:
+def _unsupported(tensor: FileTensor) -> ModelFileError:
     return file_error(tensor.shard.path, f"stores tensor {tensor.name!r} as {tensor.type_name}, which is not supported")
 
 
@@ -90,13 +90,13 @@ class ModelFile:
         self.shards = [shard for shard, _ in shards]
         self.path = self.shards[0].path
         self.metadata: dict[str, Any] = shards[0][1].metadata
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, FileTensor] = {}
         self._closed = False
         for shard, header in shards:
             for record in header.tensors:
                 if record.name in self.tensors:
                     raise file_error(shard.path, f"holds a second tensor named {record.name!r}")
-                self.tensors[record.name] = Tensor(
+                self.tensors[record.name] = FileTensor(
                     record.name, record.shape, record.type_id, shard, record.offset, record.nbytes
                 )
         self.architecture = ""
@@ -108,7 +108,7 @@ class ModelFile:
             if expected != len(self.tensors):
                 raise file_error(self.path, f"lists {expected} tensors, but its shards hold {len(self.tensors)}")
 
-    def tensor(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
+    def tensor(self, name: str, shape: Sequence[int] | None = None) -> FileTensor:
         """A tensor that is there, of a supported type, and of this shape if one is given."""
         if self._closed:
             raise file_error(self.path, "has been closed")

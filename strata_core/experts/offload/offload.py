@@ -15,15 +15,16 @@ from strata_core.experts.offload.worker import CpuWorker
 from strata_core.experts.plan import Indices
 from strata_core.experts.pool import Routing
 from strata_core.experts.sources import RamSource
+from strata_core.ops.composite import RoutedExperts
+from strata_core.ops.tensor import Tensor
 from strata_core.runtime.backend import Backend
 from strata_core.runtime.command_list import Fork
 from strata_core.runtime.memory import NoRoomError, device_errors
 from strata_core.runtime.registry import host_cores
 from strata_core.settings.tunables import AUTO
 from strata_core.util.sizes import MIB
-from strata_core.weights.experts import ExpertSet
 
-MAX_PREFILL_TOKENS = 512  # in a longer chunk, hardly an expert has few enough tokens for the CPU
+_MAX_TOKENS = 512  # in a longer prefill, hardly an expert has few enough tokens for the CPU
 # Polls of the doorbell before a device gives up. One takes a GPU 1 to 2 µs, and a display's watchdog allows 2 s.
 _TIMEOUT = {"gpu": 1 << 18, "processor": 1 << 30}
 _LATE = 1 / 256  # of the timeout. With `auto`, a wait this long pauses offloading.
@@ -33,24 +34,16 @@ _FRACTION_STEPS = 32  # a change of less than one of these is not worth a copy t
 class CpuOffload:
     """A step runs inside `decode` or `prefill`. While `is_on`, its MoE layers ask this object for their operations."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        experts: ExpertSet,
-        cache: ExpertCache,
-        source: RamSource,
-        tokens: int,
-        results: ops.Results,
-    ) -> None:
-        """It serves up to `tokens`, and as many pairs as the device's `results` hold. The cache must still be empty."""
-        self._memory, self._experts, self._cache, self._source = backend.memory, experts, cache, source
-        self._most_tokens, self._results = tokens, results
-        self._worker = CpuWorker(self._memory, experts, source, tokens, results.pairs)
-        self._own_bell, self._fraction, *handover = (
+    def __init__(self, backend: Backend, cache: ExpertCache, source: RamSource, tokens: int, pairs: int) -> None:
+        """It serves steps of up to this many tokens and pairs. The cache must still be empty."""
+        self._memory, self._experts, self._cache, self._source = backend.memory, cache.experts, cache, source
+        self._most_tokens, self._most_pairs = tokens, pairs
+        self._worker = CpuWorker(self._memory, cache.experts, source, tokens, pairs)
+        self._own_bell, self._fraction, *job = (
             self._memory.place(np.zeros(words, np.int32), "cache records")
-            for words in (ops.Bell.BELL_WORDS, 1, ops.Summary.SUMMARY_WORDS, results.pairs, results.pairs)
+            for words in (ops.Bell.BELL_WORDS, 1, ops.Summary.SUMMARY_WORDS, pairs, pairs)
         )
-        self._handover, self._bells = ops.OffloadJob(*handover), (self._worker.bell.ctypes.data, self._own_bell)
+        self._job, self._bells = ops.OffloadJob(*job), (Tensor.of(self._worker.bell), self._own_bell)
         self._timeout = _TIMEOUT["gpu" if backend.device.is_gpu else "processor"]
         if source.uses_ring:
             self._allocate_staging(backend.settings.integer("RING_MIB") * MIB)
@@ -61,7 +54,7 @@ class CpuOffload:
         self._policy = None
         if wanted == AUTO:
             with self._sharing_cores():
-                self._policy = OffloadPolicy(cache.time_the_link())
+                self._policy = OffloadPolicy(cache.fetch_seconds())
         self._device_fraction = -1.0  # as last uploaded
         self._counts = np.zeros_like(cache.posted_counts)  # after the last decode step
         self._in_hand: Indices | None = None  # the tokens of each expert that the CPU is computing for a prefill
@@ -74,8 +67,8 @@ class CpuOffload:
         self._flags = self._memory.allocate_pinned((self._most_staged * pieces,), np.uint32, "the ring")
         self._flags[:] = 0
         data = self._memory.allocate(self._flags.size * ops.STAGING_PIECE, "the ring", pinned=True)
-        self._staging = ops.Staging(data, self._flags.ctypes.data)
-        self._posted_misses = self._memory.allocate(4 * (1 + 2 * self._most_staged), "the ring", pinned=True)
+        self._staging = ops.Staging(data, Tensor.of(self._flags))
+        self._posted_misses = self._memory.empty((1 + 2 * self._most_staged,), np.int32, "the ring", pinned=True)
 
     @contextmanager
     def _sharing_cores(self) -> Iterator[None]:
@@ -128,7 +121,7 @@ class CpuOffload:
             with self._switched_on():
                 yield True
             if self.timed_out and self._source.uses_ring:
-                self._cache.invalidate()
+                self._cache.clear()
             if policy and (self.timed_out or bell[ops.Bell.WAS_LATE]):
                 policy.pause(perf_counter() - start)
         else:
@@ -139,42 +132,40 @@ class CpuOffload:
             layers, misses = np.count_nonzero(counts.any(axis=1)), counts[:, ops.Statistic.MISSES].sum()
             policy.saw_decode(kind, int(layers), int(misses), *self._worker.doorbell.take_totals())
 
-    def split(self, work: Pass, routing: Routing, x: ops.Activations) -> Pass:
-        """Returns a decode step's only pass over a layer, with some of its misses given to the CPU."""
-        worker, layer, pairs, (resolve, pull) = self._worker, routing.layer, routing.pairs, work.fetch
-        assert isinstance(resolve, ops.CacheLookup) and isinstance(pull, ops.Fetch | ops.FetchThroughRing)
-        shape = layer, routing.tokens, pairs // routing.tokens
-        posting = self._handover, worker.posted, pairs, x.values, worker.inputs, routing.tokens * x.width, *self._bells
-        wait = ops.OffloadWait(
-            self._handover, worker.results, replace(self._results, pairs=pairs), *self._bells, self._timeout
-        )
+    def _results(self, op: RoutedExperts, routing: Routing) -> ops.Results:
+        return ops.Results(op.inner, op.out, routing.pairs, self._experts.width, self._experts.hidden)
 
-        late = int(_LATE * self._timeout)
-        if isinstance(pull, ops.FetchThroughRing):
+    def split(self, work: Pass, op: RoutedExperts, routing: Routing) -> Pass:
+        """Returns a decode step's only pass over a layer, with some of its misses given to the CPU."""
+        worker, job, (lookup, fetch), late = self._worker, self._job, work.before, int(_LATE * self._timeout)
+        assert isinstance(lookup, ops.CacheLookup) and isinstance(fetch, ops.Fetch | ops.FetchThroughRing)
+        shape = routing.layer, routing.tokens, op.ids.width
+        inputs = op.input.values, worker.inputs, routing.tokens * op.input.width
+        posting = job, worker.posted, routing.pairs, *inputs, *self._bells
+        wait = ops.OffloadWait(job, worker.results, self._results(op, routing), *self._bells, self._timeout)
+
+        if isinstance(fetch, ops.FetchThroughRing):
             # The CPU first stages the admitted misses, which the device fetches while the CPU computes the others.
-            misses, share = (
-                replace(pull.misses, words=self._source.words),
-                ops.OffloadSplit(self._fraction, 0, self._handover, self._most_staged),
-            )
+            misses = replace(fetch.misses, words=self._source.words)
             stage = ops.StageMisses(replace(misses, words=self._posted_misses), self._staging, self._bells[0])
-            fetch = [
-                replace(resolve, misses=misses.words, split=share),
+            before = [
+                replace(lookup, misses=misses.words, split=ops.OffloadSplit(self._fraction, 0, job, self._most_staged)),
                 ops.OffloadSubmit(ops.Misses(misses.words), *posting, worker.job(*shape, stage), self._posted_misses),
                 ops.FetchStaged(misses, self._staging, *self._bells, self._timeout, late),
             ]
-            return replace(work, fetch=fetch, collect=[wait])
+            return replace(work, before=before, after=[wait])
 
         # One admitted expert is cut by rows. The CPU computes its last rows, which cross PCIe later, on a second queue.
-        tensors, misses = self._experts.layers[layer], replace(pull.misses, cut=self._handover.summary)
+        tensors, misses = self._experts.layers[routing.layer], replace(fetch.misses, cut=job.summary)
         inner_fraction = ops.SHARE_ONE - ops.SHARE_ONE * tensors.parts[2].nbytes // tensors.nbytes
-        fetch = [
-            replace(resolve, split=ops.OffloadSplit(self._fraction, inner_fraction, self._handover)),
+        before = [
+            replace(lookup, split=ops.OffloadSplit(self._fraction, inner_fraction, job)),
             ops.OffloadSubmit(misses, *posting, worker.job(*shape)),
         ]
         if self._policy:
             wait = replace(wait, fraction=self._fraction, late_after=late)
-        rest = Fork(self._cache.link.runtime, ops.Fetch(replace(misses, is_beyond_cut=True)))
-        return replace(work, fetch=fetch, collect=[wait, rest])
+        rest = Fork(self._cache.queues.copy.runtime, ops.Fetch(replace(misses, is_beyond_cut=True)))
+        return replace(work, before=before, after=[wait, rest])
 
     @contextmanager
     def prefill(self, tokens: int) -> Iterator[None]:
@@ -185,12 +176,12 @@ class CpuOffload:
             with self._switched_on(), self._sharing_cores():
                 yield
 
-    def takes_prefill(self, routing: Routing, x: ops.Activations) -> bool:
-        return self.is_on and bool(x.values) and routing.pairs <= self._results.pairs
+    def takes_prefill(self, routing: Routing) -> bool:
+        return self.is_on and routing.pairs <= self._most_pairs
 
-    def post_inputs(self, routing: Routing, x: ops.Activations) -> ops.Copy:
-        """In prefill, this must have run before `submit`."""
-        return ops.Copy(x.values, self._worker.inputs, routing.tokens * x.width)
+    def post_inputs(self, op: RoutedExperts, routing: Routing) -> ops.Copy:
+        """Returns the copy of a prefill's inputs to the CPU, which must have run before `submit`."""
+        return ops.Copy(op.input.values, self._worker.inputs, routing.tokens * op.input.width)
 
     def submit(self, routing: Routing, routed: Indices, missing: Indices, uses: Indices) -> int:
         """Starts the CPU on the last of the `missing` experts, which have the fewest `uses`. Returns how many."""
@@ -198,23 +189,21 @@ class CpuOffload:
         if count:
             worker, top_k, self._in_hand = self._worker, routing.pairs // routing.tokens, uses[-count:]
             # Lengths are rounded up, so that few jobs are ever recorded.
-            tokens = min(1 << (routing.tokens - 1).bit_length(), self._most_tokens, self._results.pairs // top_k)
+            tokens = min(1 << (routing.tokens - 1).bit_length(), self._most_tokens, self._most_pairs // top_k)
             offloaded = np.full(self._experts.count + 1, -1, np.int32)  # by id; -1 finds the last
             offloaded[missing[-count:]] = missing[-count:]
-            worker.post_whole(offloaded.take(routed))
+            worker.post(offloaded.take(routed))
             worker.doorbell.start(worker.job(routing.layer, tokens, top_k))
         return count
 
-    def wait(self, routing: Routing) -> Iterator[ops.Operation]:
+    def wait(self, op: RoutedExperts, routing: Routing) -> Iterator[ops.Operation]:
         """Waits for what `submit` started, and yields the copy of its results to the device."""
         if self._in_hand is not None:
             self._worker.doorbell.finish()
             if self._policy:
                 self._policy.saw_prefill(self._in_hand, self._worker.doorbell.take_totals()[1])
             self._in_hand = None
-            yield ops.OffloadWait(
-                self._worker.posted, self._worker.results, replace(self._results, pairs=routing.pairs)
-            )
+            yield ops.OffloadWait(self._worker.posted, self._worker.results, self._results(op, routing))
 
 
 def _is_wanted(backend: Backend) -> bool:
@@ -225,20 +214,19 @@ def _is_wanted(backend: Backend) -> bool:
     )
 
 
-def open_offload(
-    backend: Backend, experts: ExpertSet, cache: ExpertCache, tokens: int, results: ops.Results
-) -> CpuOffload | None:
+def open_offload(backend: Backend, cache: ExpertCache, chunk: int, top_k: int, decode_pairs: int) -> CpuOffload | None:
     """It comes after the memory plan, which must hold, so it is done without where there is no memory for it."""
+    experts, tokens = cache.experts, min(chunk, _MAX_TOKENS)
     if not _is_wanted(backend):
         return None
     fits = experts.hidden % ops.ACTIVATION_BLOCK == experts.width % (4 * ops.CUTS) == 0
-    if not (fits and backend.offers(ops.OffloadSubmit) and cache.has_misses and isinstance(cache.source, RamSource)):
+    if not (fits and backend.offers(ops.OffloadSubmit) and cache.is_partial and isinstance(cache.source, RamSource)):
         if backend.settings.text("CPU_SHARE") != AUTO:
             logging.getLogger("strata").info("the CPU takes no share: that needs a GPU whose misses are in RAM")
         return None
     try:
         with backend.memory.all_or_nothing():
-            return CpuOffload(backend, experts, cache, cache.source, tokens, results)
+            return CpuOffload(backend, cache, cache.source, tokens, max(tokens * top_k, decode_pairs))
     except NoRoomError as error:
         logging.getLogger("strata").warning(f"the CPU takes no share: {error}")
         return None

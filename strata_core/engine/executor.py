@@ -1,0 +1,86 @@
+"""Runs programs on a device: as recorded graphs, or kernel by kernel where the host must see the routing."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import nullcontext
+
+from strata_core import ops
+from strata_core.experts.runner import ExpertRunner
+from strata_core.ops.composite import RoutedExperts
+from strata_core.runtime.arena import Program
+from strata_core.runtime.backend import Backend
+from strata_core.runtime.command_list import CommandCache
+from strata_core.runtime.fusion import overlap_launches
+from strata_core.runtime.lowering import lower
+from strata_core.runtime.queue import Queues
+from strata_core.runtime.timing import timed
+from strata_core.util.errors import BackendError
+
+
+class LostStepError(BackendError):
+    """A step's results are void, and it has spoilt the recurrent state from which it could have been run again."""
+
+
+class Executor:
+    def __init__(
+        self, backend: Backend, kept_graphs: int, queues: Queues | None = None, experts: ExpertRunner | None = None
+    ) -> None:
+        """`queues` are needed with `experts`, and for STRATA_PREFILL_TIMING."""
+        self._backend, self._queues, self.experts = backend, queues, experts
+        self.commands = CommandCache(backend.record, kept_graphs)
+
+    def _lowered(self, program: Program) -> Iterator[ops.Operation]:
+        for operation in program.operations:
+            if isinstance(operation, RoutedExperts):
+                assert self.experts
+                yield from self.experts.kernels(operation)
+            else:
+                yield from lower(self._backend, operation)
+
+    def kernels(self, program: Program, *sizes: int) -> Iterator[ops.Operation]:
+        """Yields the program's kernels for these values of its `dims`."""
+        for dim, size in zip(program.dims, sizes, strict=True):
+            dim.set(size)
+        kernels = self._lowered(program)
+        yield from overlap_launches(kernels) if self._backend.settings.flag("OVERLAP_LAUNCHES") else kernels
+
+    def is_recorded(self, program: Program) -> bool:
+        """Returns whether the program's kernels are the same at every run. Those of a prefill with misses are not."""
+        return not (program.is_prefill and self.experts and not self.experts.cache.is_fixed)
+
+    def settle(self) -> None:
+        """Gets the expert cache ready for a decode step that is launched without `run`."""
+        if self.experts:
+            with self.experts.cache.changing():
+                self.experts.cache.refill()
+
+    def run(self, program: Program, *sizes: int, can_repeat: bool = True) -> None:
+        """Returns when the device has finished. `can_repeat` says that running it twice does what running it once does."""
+        experts = self.experts if program.has_experts else None
+        is_timed = program.is_prefill and self._backend.settings.flag("PREFILL_TIMING")
+        with experts.cache.changing() if experts else nullcontext():
+            if self._queues and (is_timed or not self.is_recorded(program)):
+                with (
+                    timed(f"prompt of {sizes[0]:,} tokens", self._queues) if is_timed else nullcontext(),
+                    experts.offload.prefill(sizes[0]) if experts and experts.offload else nullcontext(),
+                ):
+                    self._queues.main.run(self.kernels(program, *sizes))
+                return
+            if experts:
+                experts.cache.refill()
+            if experts and experts.offload:
+                with experts.offload.decode((program, sizes)) as offloads:
+                    self._run_counted((program, sizes, offloads), experts, program, sizes)
+                if not (offloads and experts.offload.timed_out):
+                    return
+                if not can_repeat:
+                    raise LostStepError(
+                        "the CPU stalled in its share of a step, which was lost; STRATA_CPU_SHARE=0 avoids it"
+                    )
+            self.commands.get((program, sizes), self.kernels(program, *sizes)).run()
+
+    def _run_counted(self, key: Hashable, experts: ExpertRunner, program: Program, sizes: tuple[int, ...]) -> None:
+        def kernels() -> Iterator[ops.Operation]:
+            yield from self.kernels(program, *sizes)
+            yield experts.cache.post_counts()
+
+        self.commands.get(key, kernels()).run()

@@ -1,0 +1,78 @@
+"""Allocates all the memory that a model needs, and copies nothing, so that it also serves to plan for another machine."""
+
+from functools import cache
+
+import numpy as np
+
+from strata_core import ops
+from strata_core.engine.memory_plan import chunk_sizes, plan_memory
+from strata_core.engine.placement import place_weights
+from strata_core.engine.request import Request
+from strata_core.engine.tracing import MAX_DECODE_TOKENS, ModelPrograms
+from strata_core.engine.weight_loader import allocate_weights
+from strata_core.experts.cache import ExpertCache
+from strata_core.experts.runner import group_words
+from strata_core.kv.cache import SequenceCache
+from strata_core.models.architectures import Network
+from strata_core.ops.tensor import NULL, Tensor
+from strata_core.runtime.backend import Backend
+from strata_core.runtime.queue import open_queues
+from strata_core.runtime.self_check import build_and_check
+
+
+class ModelMemory:
+    """What lasts from step to step comes first. The arena and the expert cache then divide what is left."""
+
+    def __init__(
+        self, backend: Backend, network: Network, request: Request, capacity: int, drafts: bool = False
+    ) -> None:
+        self.backend, self.network, self.cache = backend, network, SequenceCache(capacity, request.kv)
+        experts, top_k = network.experts, network.experts.top_k if network.experts else 1
+        sequence_cache = self.cache
+
+        @cache
+        def traced(chunk: int, prefetches: bool, has_tiles: bool) -> ModelPrograms:
+            return ModelPrograms(backend, network.model, sequence_cache, chunk, drafts, prefetches)
+
+        # The first trace finds the KV caches and states, and refuses bad options before anything is compiled.
+        first = traced(chunk_sizes(backend, request, capacity, top_k)[0], False, backend.has_tiles)
+        build_and_check(backend, network.types)
+        is_chunked = backend.has_tiles and any(
+            isinstance(op, ops.ChunkedDeltaRule) for op in first.prefill.whole.operations
+        )
+        self.chunk_multiple = ops.DELTA_RUN if is_chunked else 1  # a prefill keeps its bits if it is cut at these
+
+        memory = backend.memory
+        for entry in self.cache.entries.values():
+            memory.bind([entry.tensor], entry.purpose)
+        states = list(self.cache.states.values())
+        self.states = memory.bind(states, "recurrent state") if states else NULL
+        count = (1 + drafts) * bool(states)  # one near the prompt's end, and one before each draft
+        self.checkpoints = [memory.allocate(self.states.nbytes, "recurrent state") for _ in range(count)]
+
+        weights = network.weights.resident
+        beside_experts = sum(weight.data.nbytes for weight in weights) if backend.device.unified_memory else 0
+        stored = [weight.stored for weight in weights if weight.stored]
+        sample = experts.largest_tensor if experts else max(stored, key=lambda tensor: tensor.nbytes)
+        host_bytes = beside_experts + (experts.nbytes if experts else 0)
+        placement = place_weights(backend, request, network.weights.file.shards, host_bytes, sample)
+        self.disk, self.to_copy = placement.disk, allocate_weights(memory, weights, placement.in_place)
+        prefetches = bool(self.disk) and backend.settings.flag("IO_PREFETCH")
+
+        @cache
+        def work_space(chunk: int) -> list[Tensor]:
+            programs = traced(chunk, prefetches, backend.has_tiles)
+            words = group_words(experts.count, MAX_DECODE_TOKENS * top_k, chunk * top_k) if experts else 0
+            return [Tensor((words,), np.int32), programs.inputs.words, programs.arena]
+
+        chunks = chunk_sizes(backend, request, capacity, top_k, self.chunk_multiple)
+        self.queues = open_queues(backend)
+        self.plan, pools, host_cache = plan_memory(backend, experts, request, placement, chunks, work_space)
+        self.groups, self.programs = (
+            work_space(self.plan.chunk)[0],
+            traced(self.plan.chunk, prefetches, backend.has_tiles),
+        )
+        self.programs.place()
+        memory.bind([self.programs.pinned_inputs.words], "input", pinned=True)
+        memory.bind([self.programs.pinned_logits], "logits", pinned=True)
+        self.expert_cache = experts and ExpertCache(backend, experts, self.queues, pools, host_cache, preloads=True)

@@ -1,0 +1,88 @@
+"""Traces a model's forward passes into programs. This is the dry run that finds out what memory they need."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from strata_core import ops
+from strata_core.kv.cache import SequenceCache
+from strata_core.models.base import Model, MtpHead
+from strata_core.nn.step import MAX_LOGIT_ROWS, Step, StepInputs, TableLookup
+from strata_core.ops.graph import Graph
+from strata_core.ops.tensor import Dim, Tensor
+from strata_core.runtime.arena import Program, compile_graph
+from strata_core.runtime.backend import Backend
+
+MAX_DECODE_TOKENS = ops.MAX_GEMV_TOKENS  # in one decode step, whose tokens each get the bits that they get alone
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    """Each of its programs takes two sizes: the number of tokens, and of rows that need logits."""
+
+    whole: Program
+    body: Program  # without the logits
+    head: Program  # the logits alone, of other rows of the last pass
+    replay: Program  # the operations that advance a recurrent state, on the last pass's inputs to them
+    lookups: list[TableLookup]  # whose rows the host must gather
+
+
+class ModelPrograms:
+    """A model's forward passes for prefill chunks of one size. Their tensors are not yet allocated."""
+
+    def __init__(
+        self, backend: Backend, model: Model, cache: SequenceCache, chunk: int, drafts: bool, prefetches_experts: bool
+    ) -> None:
+        self._backend, self._model, self._cache, self._prefetches = backend, model, cache, prefetches_experts
+        self.pinned_inputs, self.inputs = (StepInputs(model.lookups, chunk) for _ in range(2))
+        self._logits = cache.tensor("logits", "logits", (MAX_LOGIT_ROWS, model.head.width))
+        self.pinned_logits = Tensor(self._logits.shape)
+        self.prefill = self._trace(model, chunk, is_prefill=True)
+        self.decode = self._trace(model, MAX_DECODE_TOKENS, can_replay=drafts)
+        heads = {is_first: partial(self._draft, model.mtp, is_first) for is_first in (True, False) if model.mtp}
+        self.drafts = {is_first: self._trace(head, 1) for is_first, head in heads.items()}
+        self._passes = self.prefill, self.decode, *self.drafts.values()
+        self.arena = Tensor((max(each.whole.scratch_bytes for each in self._passes),), np.uint8)
+
+    def place(self) -> None:
+        """Gives every pass's scratch its addresses, once the arena has one."""
+        for each in self._passes:
+            each.whole.place(self.arena)
+
+    def _draft(self, head: MtpHead, is_first: bool, step: Step) -> Tensor:
+        return head.draft(self._model.embedding(step), step, is_first)
+
+    def _advances_a_state(self, operation: ops.Operation) -> bool:
+        states = {state.buffer for state in self._cache.states.values()}
+        return any(tensor.buffer in states for tensor in operation.tensors(operation.writes))
+
+    def _trace(
+        self, forward: Callable[[Step], Tensor], max_tokens: int, is_prefill: bool = False, can_replay: bool = False
+    ) -> ForwardPass:
+        graph, rows = (
+            Graph(max_tokens, self._backend.settings, is_prefill, self._backend.has_tiles),
+            Dim(MAX_LOGIT_ROWS),
+        )
+        step = Step(graph, self._cache, self.pinned_inputs, self.inputs, self._prefetches)
+        hidden = forward(step)
+        graph.results.add(hidden.buffer)
+        stateful = list(filter(self._advances_a_state, graph.operations)) if can_replay else []
+        graph.keep(*ops.tensors_in(tuple(stateful)))
+
+        graph.matrix_cores = False  # the head has few rows, so it takes the GEMV in prefill too
+        chosen, gather = graph.gather(hidden, self.inputs.logit_rows.view(rows)), graph.operations[-1]
+        logits = self._model.head(chosen, out=self._logits.view(rows, self._logits.width))
+        graph.emit(ops.Copy(logits, self.pinned_logits, rows * logits.width))
+
+        whole = compile_graph(graph, rows)
+        split = next(index for index, operation in enumerate(whole.operations) if operation is gather)
+        header = ops.Copy(self.pinned_inputs.header, self.inputs.header, self.inputs.header.nbytes // 4)
+        return ForwardPass(
+            whole,
+            body=replace(whole, operations=whole.operations[:split]),
+            head=replace(whole, operations=[header, *whole.operations[split:]], is_prefill=False),
+            replay=replace(whole, operations=[header, *stateful]),
+            lookups=step.lookups,
+        )

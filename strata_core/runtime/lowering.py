@@ -1,0 +1,81 @@
+"""Chooses an operation's kernels for a step's number of tokens."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
+
+from strata_core import ops
+from strata_core.ops.composite import Attention, MatMul
+from strata_core.ops.tensor import Tensor
+from strata_core.runtime.backend import Backend
+from strata_core.runtime.geometry import has_few_tiles
+from strata_core.weights.types import QuantType
+
+_NO_MATRIX, _NO_GROUPS, _NO_MISSES = ops.Matrix(), ops.Groups(), ops.Misses()
+
+
+def matmul_kernels(
+    backend: Backend,
+    matrices: Sequence[tuple[QuantType, ops.Matrix]],
+    x: ops.Activations,
+    out: Tensor,
+    *,
+    tokens: int = 0,
+    groups: ops.Groups = _NO_GROUPS,
+    pairs_per_input: int = 1,
+    fetch: ops.Misses = _NO_MISSES,
+) -> Iterator[ops.Operation]:
+    """Yields a kernel for each run of matrices of one type: a GEMM if `x` has that form, and otherwise a GEMV."""
+    stride, done = sum([matrix.rows for _, matrix in matrices]), 0
+    for kind, run in groupby(matrices, key=itemgetter(0)):
+        first, second, third, *_ = *[matrix for _, matrix in run], _NO_MATRIX, _NO_MATRIX
+        rows = first.rows + second.rows + third.rows
+        geometry = backend.geometry(kind, rows, x.width, bool(groups.words))
+        gemv = ops.Gemv(
+            kind,
+            (first, second, third),
+            x,
+            out.columns(done) if done else out,
+            stride,
+            tokens,
+            groups,
+            pairs_per_input,
+            fetch,
+            threads=geometry.threads,
+            lanes=geometry.lanes,
+        )
+        if not x.rounded:
+            yield gemv
+        elif groups.words:
+            yield ops.Gemm(kind, gemv, is_short=groups.capacity <= ops.SHORT_TILE_TOKENS)
+        else:
+            yield ops.Gemm(kind, gemv, is_short=has_few_tiles(rows, tokens, backend.settings))
+        done, fetch = done + rows, _NO_MISSES
+
+
+def _matmul(backend: Backend, op: MatMul) -> Iterator[ops.Operation]:
+    matrices = [(weight.quant_type, ops.Matrix(weight, 0, int(weight.rows))) for weight in op.weights]
+    return matmul_kernels(backend, matrices, op.input, op.out, tokens=int(op.out.rows))
+
+
+def _attention(op: Attention) -> Iterator[ops.Operation]:
+    total = int(op.attend.tokens)
+    for first in range(0, total, op.tokens_at_once):
+        tokens = min(op.tokens_at_once, total - first)
+        if op.select:
+            yield (scored := replace(op.select, first_token=first, tokens=tokens))
+            yield ops.SelectGroups(scored)
+        attend = op.attend if tokens == total else replace(op.attend, first_token=first, tokens=tokens)
+        yield ops.FlashAttention(attend) if op.is_flash else attend
+
+
+def lower(backend: Backend, op: ops.Operation) -> Iterable[ops.Operation]:
+    """Returns the kernels of any operation but RoutedExperts, which needs the expert cache."""
+    if isinstance(op, MatMul):
+        return _matmul(backend, op)
+    if isinstance(op, Attention):
+        return _attention(op)
+    if isinstance(op, ops.HyperDown) and int(op.hyper.tokens) <= 4 and backend.settings.flag("GR_DOWN_MAX4"):
+        return (replace(op, accumulators=4),)
+    return (op,)
