@@ -7,8 +7,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "host_clock.h"
-#include "thread_pool.h"
+#include "host/clock.h"
+#include "host/thread_pool.h"
 
 namespace strata {
 

@@ -3,7 +3,7 @@
 
 #include <cuda_fp16.h>
 
-#include "grid.h"
+#include "gpu/grid.h"
 #include "queue.h"
 
 #define STRATA_DEVICE __device__ __forceinline__

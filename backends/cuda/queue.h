@@ -9,7 +9,7 @@
 #include <string>
 #include <utility>
 
-#include "thread_pool.h"
+#include "host/thread_pool.h"
 
 namespace strata {
 

@@ -1,7 +1,7 @@
 // Tiles on the tensor cores, from sm_80. portable_tile.h says what each call does.
 #pragma once
 
-#include "portable_tile.h"
+#include "gpu/portable_tile.h"
 
 namespace strata {
 

@@ -4,7 +4,7 @@
 // shuffles would be wrong.
 #pragma once
 
-#include "grid.h"
+#include "gpu/grid.h"
 #include "queue.h"
 
 #define STRATA_DEVICE __device__ inline __attribute__((always_inline))

@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "thread_pool.h"
+#include "host/thread_pool.h"
 
 namespace strata {
 

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "portable_tile.h"
+#include "gpu/portable_tile.h"
 
 namespace strata {
 

@@ -1,7 +1,7 @@
 // The vocabulary of the shared kernels, in SYCL. docs/extending.md says what each word must do.
 #pragma once
 
-#include "grid.h"
+#include "gpu/grid.h"
 #include "queue.h"
 
 #define STRATA_DEVICE inline __attribute__((always_inline))

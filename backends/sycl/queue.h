@@ -7,8 +7,8 @@
 #include <string>
 #include <sycl/sycl.hpp>
 
-#include "host_clock.h"
-#include "thread_pool.h"
+#include "host/clock.h"
+#include "host/thread_pool.h"
 
 namespace strata {
 

@@ -44,7 +44,7 @@ class Toolchain:
     compile: Sequence[str]  # makes a shared library of kernels
     link: Sequence[str] = ()
     host_compile: Sequence[str] = ("g++",)  # a GCC-like command that can compile queue.h, for the binding
-    kernels: Path = COMMON / "kernels"  # holds untyped.cpp and typed.cpp
+    kernels: Path = COMMON / "gpu"  # holds untyped.cpp and typed.cpp
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -94,7 +94,7 @@ class Builder:
 
     def _source(self, unit: str) -> Path:
         if unit == BINDING:
-            return COMMON / "binding.cpp"
+            return COMMON / "host" / "binding.cpp"
         return self._toolchain.kernels / ("untyped.cpp" if unit == UNTYPED else "typed.cpp")
 
     def _digest(self, source: Path) -> str:

@@ -6,7 +6,7 @@
 // A row's last span may have fewer runs, and its planes are that much shorter.
 #pragma once
 
-#include "kernels/sharing.h"
+#include "kernels/parallel_for.h"
 #include "operations.h"
 #include "primitives.h"
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/rows.h"
-#include "visible.h"
+#include "portable/attention_mask.h"
 
 namespace strata {
 

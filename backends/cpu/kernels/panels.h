@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/activations.h"
-#include "types/all.h"
+#include "quants/all.h"
 #include "vectors.h"
 
 namespace strata {

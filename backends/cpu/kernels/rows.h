@@ -1,10 +1,10 @@
 // The operations on rows of floats. A row belongs to one thread.
 #pragma once
 
-#include "activation_functions.h"
 #include "kernels/activations.h"
+#include "portable/activation_functions.h"
+#include "portable/wave.h"
 #include "vectors.h"
-#include "wave.h"
 
 namespace strata {
 

@@ -1,8 +1,8 @@
 // The kernels of one weight type, which the builder names as STRATA_TYPE.
-#include "kernels/gated_residual.h"
-#include "kernels/product_portable.h"
-#include "kernels/product_simd.h"
-#include "library.h"
+#include "host/library.h"
+#include "kernels/gemv_portable.h"
+#include "kernels/gemv_simd.h"
+#include "kernels/hyper_connections.h"
 
 namespace strata {
 

@@ -1,14 +1,14 @@
 // The kernels that no weight type bears on.
+#include "host/library.h"
+#include "host/ring.h"
 #include "kernels/attention.h"
-#include "kernels/gated_residual.h"
-#include "kernels/pull.h"
-#include "kernels/recur.h"
-#include "kernels/resolve.h"
-#include "kernels/ring.h"
-#include "kernels/routing.h"
+#include "kernels/cache_lookup.h"
+#include "kernels/delta_rule.h"
+#include "kernels/fetch.h"
+#include "kernels/hyper_connections.h"
+#include "kernels/portable_runner.h"
 #include "kernels/rows.h"
-#include "kernels/team.h"
-#include "library.h"
+#include "kernels/top_k.h"
 
 namespace strata {
 

@@ -1,0 +1,175 @@
+// The cache's lookup, eviction and admission for one layer, in a single block, so that a step needs no host.
+#pragma once
+
+#include "gpu/forecast.h"
+#include "gpu/sort_by_expert.h"
+#include "portable/cache_policy.h"
+
+namespace strata {
+
+struct ResolveKernel {
+  static constexpr int kMaxThreads = ops::kHistory;
+  static constexpr int kSubgroups = kMaxThreads / kSubgroup;
+  ops::CacheLookup op;
+
+  // A slot's key above its number, so that the least goes first.
+  using Victim = uint64_t;
+  static constexpr Victim kNoVictim = ~Victim(0);
+
+  // Local memory. `Expert` records follow it, one for each of the layer's, and then a byte for each.
+  struct Tally {
+    alignas(16) Victim victims[2][kSubgroups];  // alternate misses use alternate rows, which spares a barrier
+    int groups, hits, misses, evictions;
+    int cut_expert;
+    RememberedToken::Ballot ballot;
+  };
+  struct Expert : Bucket {
+    int nth_missing;  // not about this expert: entry n lists the nth miss found
+    int score;        // its votes, until it is looked up
+  };
+
+  STRATA_DEVICE void operator()(Item item) const {
+    Tally& tally = as<Tally>(item.local_memory());
+    Expert* const experts = &as<Expert>(&tally + 1);
+    uint8_t* const is_newest = &as<uint8_t>(experts + op.experts);
+    const int own_first = op.first + item.thread();
+
+    // The vote needs nothing of this token's, so it is taken while the router still runs.
+    const uint32_t now = *op.pool.clock + 1;
+    const uint32_t fraction = op.split.fraction ? *op.split.fraction : 0;
+    const RememberedToken token(item, op);
+    if (item.thread() == 0) tally.groups = tally.hits = tally.misses = tally.evictions = tally.cut_expert = 0;
+    for (int e = own_first; e < op.last; e += kMaxThreads) {
+      experts[e].uses = experts[e].score = 0;
+      experts[e].slot = op.pool.slot_of[op.layer * op.experts + e];
+    }
+    for (int e = item.thread(); e < op.experts; e += kMaxThreads) is_newest[e] = false;
+    token.vote(item, op, tally.ballot, [&](int e, uint32_t votes) { item.add_local(&experts[e].score, votes); });
+    item.await_previous_kernel();
+
+    // The bytes are counted up through their words, since a token may name an expert twice.
+    if (const int i = kMaxThreads - 1 - item.thread(); i < ops::kHistoryWidth)
+      if (const int e = remembered(op, 0, i); e < op.experts)
+        item.add_local(&as<int>(is_newest) + e / 4, 1 << e % 4 * 8);
+    for (int pair = item.thread(); pair < op.pairs; pair += kMaxThreads)
+      if (const int e = op.ids[pair]; e >= op.first && e < op.last) item.add_local(&experts[e].uses, 1);
+    item.barrier();
+
+    for (int e = own_first; e < op.last; e += kMaxThreads) look_up(item, tally, experts, e, now);
+    if (op.last == op.experts) token.grow_older(item, op, is_newest);  // so that every wave sees the same vote
+    item.barrier();
+    const Division division = divide_misses(op.split, fraction, tally.misses);
+    if (division.amount) hand_over(item, tally, experts, division.whole);
+    if (tally.misses) {
+      choose_victims(item, tally, tally.misses - division.whole, now);
+      admit_misses(item, tally, experts, now);
+    }
+
+    const ops::OffloadJob& handover = op.split.job;
+    for (int pair = item.thread(); pair < op.pairs; pair += kMaxThreads) {
+      const int e = op.ids[pair];
+      const bool is_chosen = e >= op.first && e < op.last, is_kept = is_chosen && experts[e].uses;
+      if (is_kept) experts[e].add(item, op.groups, pair);
+      if (!op.split.fraction) continue;
+      handover.whole[pair] = is_chosen && !is_kept ? e : -1;
+      handover.begun[pair] = is_chosen && (!is_kept || (division.cut_off && e == tally.cut_expert)) ? e : -1;
+    }
+
+    if (item.thread() == 0) {
+      op.groups.words[0] = tally.groups;
+      op.misses[0] = tally.misses - division.whole;
+      *op.pool.clock = now;
+    }
+    if (const int i = item.thread(); op.split.fraction && i < ops::kSummaryWords)
+      handover.summary[i] = i == ops::kAmount   ? division.amount
+                            : i == ops::kCutOff ? division.cut_off
+                                                : tally.cut_expert;
+    // Another sub-group than the one that writes the groups, since each of these waits for a load.
+    if (const int i = kMaxThreads - 1 - item.thread(); i <= ops::kEvictions)
+      op.statistics[i] += i == ops::kHits ? tally.hits : i == ops::kMisses ? tally.misses : tally.evictions;
+  }
+
+  STRATA_DEVICE void look_up(Item item, Tally& tally, Expert* experts, int e, uint32_t now) const {
+    const int uses = experts[e].uses, slot = experts[e].slot;
+    const uint32_t votes = experts[e].score + (uses ? votes_after(op, tally.ballot.likenesses) : 0);
+    const uint32_t score = experts[e].score = learn(op, e, uses) + forecast(votes, tally.ballot.cast);
+    if (slot >= 0) op.pool.score[slot] = score;
+    if (!uses) return;
+    if (slot >= 0) {
+      op.pool.last_used[slot] = now;
+      item.add_local(&tally.hits, 1);
+      experts[e].open_groups(item, op.groups, &tally.groups);
+    } else {
+      experts[item.add_local(&tally.misses, 1)].nth_missing = e;
+    }
+  }
+
+  // The `whole` misses of least score lose their uses here, and the next is the one to cut.
+  STRATA_DEVICE void hand_over(Item item, Tally& tally, Expert* experts, int whole) const {
+    const auto key = [&](int miss) {
+      const int e = experts[miss].nth_missing;
+      return uint64_t(uint32_t(experts[e].score)) << 32 | e;
+    };
+    for (int miss = item.thread(); miss < tally.misses; miss += kMaxThreads) {
+      int rank = 0;
+      for (int other = 0; other < tally.misses; ++other) rank += key(other) < key(miss);
+      if (rank < whole) experts[experts[miss].nth_missing].uses = 0;
+      if (rank == whole) tally.cut_expert = experts[miss].nth_missing;
+    }
+    item.barrier();
+  }
+
+  // The first two of this thread's share of the slots, from `least` on.
+  STRATA_DEVICE void find_victims(Item item, uint32_t now, Victim least, Victim& first, Victim& second) const {
+    first = second = kNoVictim;
+#pragma unroll 8
+    for (int slot = item.thread(); slot < op.pool.slots; slot += kMaxThreads) {
+      const Victim found = Victim(eviction_key(op, slot, now)) << 32 | slot, victim = found < least ? kNoVictim : found;
+      second = lesser(second, greater(first, victim));
+      first = lesser(first, victim);
+    }
+  }
+
+  // A round for each victim. It waits for global memory only if a thread has lost both of its own, which is rare.
+  STRATA_DEVICE void choose_victims(Item item, Tally& tally, int count, uint32_t now) const {
+    Victim own = kNoVictim, spare = kNoVictim, best = 0;
+    bool must_look = true;
+    for (int round = 0; round < count; ++round) {
+      if (must_look) find_victims(item, now, round ? best + 1 : 0, own, spare);
+      best = own;
+#pragma unroll
+      for (int mask = 1; mask < kSubgroup; mask *= 2)
+        best = lesser(best, Victim(item.shuffle_xor(best >> 32, mask)) << 32 | item.shuffle_xor(best, mask));
+      if (item.thread() % kSubgroup == 0) tally.victims[round % 2][item.thread() / kSubgroup] = best;
+      item.barrier();
+      for (const Victim other : tally.victims[round % 2]) best = lesser(best, other);
+
+      must_look = best == own && spare == kNoVictim;
+      if (best == own) op.misses[2 + 2 * round] = int(own), own = spare, spare = kNoVictim;
+    }
+    item.barrier();
+  }
+
+  // The victims go to the misses that were not handed over, in the order of the experts' numbers.
+  STRATA_DEVICE void admit_misses(Item item, Tally& tally, Expert* experts, uint32_t now) const {
+    for (int miss = item.thread(), misses = tally.misses; miss < misses; miss += kMaxThreads) {
+      const int e = experts[miss].nth_missing;
+      if (!experts[e].uses) continue;
+      int rank = 0;
+      for (int other = 0; other < misses; ++other)
+        rank += experts[other].nth_missing < e && experts[experts[other].nth_missing].uses;
+      op.misses[1 + 2 * rank] = e;
+      experts[e].slot = op.misses[2 + 2 * rank];
+      if (admit(op, e, experts[e].slot, experts[e].score, now)) item.add_local(&tally.evictions, 1);
+      experts[e].open_groups(item, op.groups, &tally.groups);
+    }
+    item.barrier();
+  }
+
+  static void enqueue(Queue& queue, const ops::CacheLookup& op) {
+    const int local_bytes = sizeof(Tally) + op.experts * sizeof(Expert) + 4 * divide_up(op.experts, 4);
+    launch(queue, {1, 1, kMaxThreads, local_bytes}, ResolveKernel{op});
+  }
+};
+
+}  // namespace strata

@@ -1,0 +1,276 @@
+// The gated delta rule for a prompt, on matrix cores, a run of 32 tokens at a time.
+//
+// Let S be the state before a run, and d(s, t) the decay from after token s to after token t. What the tokens write, U,
+// solves a triangular system, and the rest is products:
+//
+//   U = T (V - d(start, t) K S)     where T inverts  u[t] / strength[t] + the sum over s < t of d(s, t) k[t]·k[s] u[s]
+//   O = d(start, t) Q S + P U       where P[t][s] = d(s, t) q[t]·k[s] for s <= t
+//   S' = d(start, end) S + Kᵀ d(s, end) U
+//
+// T and P do not depend on S, so one kernel makes them for all runs at once, and a second walks through the runs.
+// Operands are rounded to float16. The state itself stays in float32.
+#pragma once
+
+#include "gpu/delta_rule.h"
+#include "tile.h"
+
+namespace strata {
+
+// What the first kernel leaves for the second, in the form that it has in local memory. Rows are padded by 16 bytes,
+// which puts those of a tile in different banks. Tokens beyond the end, and elements beyond the size, are zero.
+struct DeltaRuns {
+  static constexpr int kRun = ops::kDeltaRun, kSize = ops::kMaxDeltaSize, kLine = kSize + 8, kRunLine = kRun + 8;
+
+  struct alignas(16) Vectors {
+    uint16_t rows[kRun][kLine];
+  };
+  struct Pair {
+    Vectors queries, keys;
+  };
+  struct alignas(16) Mixing {
+    uint16_t solver[kRun][kRunLine], scores[kRun][kRunLine];  // T and P
+    float from_start[kRun], to_end[kRun];                     // decays
+  };
+  static_assert(sizeof(Pair) == ops::kDeltaKeyBytes && sizeof(Mixing) == ops::kDeltaHeadBytes);
+
+  ops::DeltaRule op;
+  uint8_t* scratch;
+
+  STRATA_DEVICE uint8_t* of_run(size_t run) const {
+    return scratch + run * (op.key_heads * sizeof(Pair) + op.heads * sizeof(Mixing));
+  }
+  STRATA_DEVICE Pair& pair(int run, int key_head) const { return as<Pair>(of_run(run) + key_head * sizeof(Pair)); }
+  STRATA_DEVICE Mixing& mixing(int run, int head) const {
+    return as<Mixing>(of_run(run) + op.key_heads * sizeof(Pair) + head * sizeof(Mixing));
+  }
+};
+
+// A block takes one run for the heads that share a key. A thread takes one column of one head's T and P.
+struct PrepareRunsKernel : DeltaRuns {
+  using Tile = Tiles<false>;
+  static constexpr int kMaxThreads = 128, kHeads = kMaxThreads / kRun;
+
+  struct Local {
+    Pair pair;
+    float dots[2][kRun][kRun + 4];  // of each query, and then of each key, with the keys
+    float strengths[kHeads][kRun], log_decays[kHeads][kRun];
+  };
+
+  STRATA_DEVICE void round_vectors(Item item, Local& local, int run, int key_head) const {
+    Pair& kept = pair(run, key_head);
+#pragma unroll 4
+    for (int i = item.thread(); i < kRun * kSize / 4; i += kMaxThreads) {
+      const int line = i / (kSize / 4), at = i % (kSize / 4) * 4, token = run * kRun + line;
+      const DeltaInputs inputs(op, token, key_head);
+      const bool exists = token < op.tokens && at < op.size;
+      const Quad query = exists ? as<Quad>(inputs.query + at) : Quad{},
+                 key = exists ? as<Quad>(inputs.key + at) : Quad{};
+      as<Words<2>>(&kept.queries.rows[line][at]) = as<Words<2>>(&local.pair.queries.rows[line][at]) = to_halves(query);
+      as<Words<2>>(&kept.keys.rows[line][at]) = as<Words<2>>(&local.pair.keys.rows[line][at]) = to_halves(key);
+    }
+  }
+
+  STRATA_DEVICE void take_dots(Item item, Local& local) const {
+    for (int tile = item.thread() / kSubgroup; tile < 8; tile += kMaxThreads / kSubgroup) {
+      const int which = tile / 4, row = tile / 2 % 2 * 16, column = tile % 2 * 16;
+      const Vectors& left = which ? local.pair.keys : local.pair.queries;
+      typename Tile::Sums sums = {};
+      for (int at = 0; at < op.size; at += 16)
+        Tile::multiply(item, sums, Tile::load(item, &left.rows[row][at], kLine),
+                       Tile::load_right(item, &local.pair.keys.rows[column][at], kLine));
+      Tile::for_each(item, sums, [&](float sum, int t, int s) { local.dots[which][row + t][column + s] = sum; });
+    }
+  }
+
+  // The decays factor out of the system, so it is solved without them. Their logarithms are summed from the column's
+  // own token on, since a difference of two long sums would lose the small ones.
+  STRATA_DEVICE void solve(const Local& local, int own, int s, Mixing& out) const {
+    float column[kRun], before = 0, since = 0;
+#pragma unroll
+    for (int t = 0; t < kRun; ++t) {
+      float rest = t == s;
+#pragma unroll
+      for (int i = 0; i < t; ++i) rest = multiply_add(-local.dots[1][t][i], column[i], rest);
+      column[t] = local.strengths[own][t] * rest;
+      before += t > s ? 0 : local.log_decays[own][t];
+      since += t > s ? local.log_decays[own][t] : 0;
+      const float decay = t < s ? 0 : exponential(since);
+      out.solver[t][s] = to_half(decay * column[t]);
+      out.scores[t][s] = to_half(decay * local.dots[0][t][s]);
+    }
+    out.from_start[s] = exponential(before), out.to_end[s] = exponential(since);
+  }
+
+  STRATA_DEVICE void operator()(Item item) const {
+    item.await_previous_kernel();
+    Local& local = as<Local>(item.local_memory());
+    const int key_head = item.block_x(), run = item.block_y(), own = item.thread() / kRun, s = item.thread() % kRun;
+    round_vectors(item, local, run, key_head);
+    item.barrier();
+    take_dots(item, local);
+    for (int first = key_head; first < op.heads; first += kHeads * op.key_heads) {
+      const int head = first + own * op.key_heads, token = run * kRun + s;
+      const bool exists = head < op.heads && token < op.tokens;
+      local.strengths[own][s] = exists ? strength_of(op, token, head) : 0;
+      local.log_decays[own][s] = exists ? log_decay_of(op, token, head) : 0;
+      item.barrier();
+      if (head < op.heads) solve(local, own, s, mixing(run, head));
+      item.barrier();
+    }
+  }
+};
+
+// A sub-group holds 16 values' columns of a head's state in its sums. Everything is transposed, with those values as
+// the rows, so that each result is the left operand of the next product.
+struct WalkRunsKernel : DeltaRuns {
+  using Tile = Tiles<false>;
+  using Sums = typename Tile::Sums;
+  static constexpr int kSubgroups = 2, kMaxThreads = kSubgroups * kSubgroup, kColumns = 16 * kSubgroups;
+  static constexpr int kRunTiles = kRun / 16, kOwned = 16 * 16 / kSubgroup;
+  using Exchange = uint16_t[16][kLine];
+  float* values;
+
+  // The next run's inputs arrive during this one. Its queries can wait until this one's have been used.
+  struct Local {
+    Vectors keys[2], queries;
+    Mixing mixings[2];
+    Exchange exchanges[kSubgroups];
+  };
+
+  template <class T>
+  static STRATA_DEVICE void stage(Item item, T& target, const T& source) {
+    for (int i = item.thread(); i < int(sizeof(T) / 16); i += kMaxThreads)
+      item.stage(&as<Words<4>>(&target) + i, &as<Words<4>>(&source) + i);
+  }
+
+  // sums[t] += the sum over s <= t of left[s] * lower[t][s]
+  static STRATA_DEVICE void add_mixed(Item item, Sums (&sums)[kRunTiles], const uint16_t* left,
+                                      const uint16_t (&lower)[kRun][kRunLine]) {
+#pragma unroll
+    for (int s = 0; s < kRunTiles; ++s) {
+      const auto operand = Tile::load(item, left + 16 * s, kLine);
+#pragma unroll
+      for (int t = s; t < kRunTiles; ++t)
+        Tile::multiply(item, sums[t], operand, Tile::load_right(item, &lower[16 * t][16 * s], kRunLine));
+    }
+  }
+
+  template <int Count, class Visit>
+  static STRATA_DEVICE void for_each(Item item, Sums (&sums)[Count], Visit visit) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i)
+      Tile::for_each(item, sums[i], [&](float& sum, int row, int column) { visit(sum, row, 16 * i + column); });
+  }
+
+  STRATA_DEVICE void operator()(Item item) const {
+    item.await_previous_kernel();
+    Local& local = as<Local>(item.local_memory());
+    Exchange& exchange = local.exchanges[item.thread() / kSubgroup];
+    const int head = item.block_y(), key_head = head % op.key_heads, runs = divide_up(op.tokens, kRun);
+    const int first = item.block_x() * kColumns + item.thread() / kSubgroup * 16;
+    float* const stored = op.state + size_t(head * op.size + first) * op.size;
+    const float scale = 1 / square_root(float(op.size));
+    const int input_stride = (2 * op.key_heads + op.heads) * op.size;
+    const auto stage_keys = [&](int run) {
+      stage(item, local.keys[run % 2], pair(run, key_head).keys);
+      stage(item, local.mixings[run % 2], mixing(run, head));
+    };
+    stage_keys(0);
+    stage(item, local.queries, pair(0, key_head).queries);
+
+    Sums state[kSize / 16] = {};
+    if (*op.position)
+      for_each(item, state, [&](float& x, int v, int k) { x = k < op.size ? stored[uint32_t(v * op.size + k)] : 0; });
+
+    for (int run = 0; run < runs; ++run) {
+      const int start = run * kRun, count = op.tokens - start;
+      const Vectors& keys = local.keys[run % 2];
+      const Mixing& mixed = local.mixings[run % 2];
+      Sums recalled[kRunTiles] = {}, out[kRunTiles] = {}, written[kRunTiles] = {};
+      const float* const inputs = DeltaInputs(op, start, head).value + first;
+      float* const outputs = values + (size_t(start) * op.heads + head) * op.size + first;
+      float given[kRunTiles * kOwned];
+      int owned = 0;
+      for_each(item, recalled, [&](float&, int v, int t) {
+        given[owned++] = inputs[uint32_t(lesser(t, count - 1) * input_stride + v)];
+      });
+      for_each(item, state, [&](float& x, int v, int k) { exchange[v][k] = to_half(x); });
+      item.await_staged();
+      item.barrier();
+      if (run + 1 < runs) stage_keys(run + 1);
+
+#pragma unroll 4
+      for (int k = 0; k < op.size; k += 16) {
+        const auto left = Tile::load(item, &exchange[0][k], kLine);
+#pragma unroll
+        for (int t = 0; t < kRunTiles; ++t) {
+          Tile::multiply(item, recalled[t], left, Tile::load_right(item, &keys.rows[16 * t][k], kLine));
+          Tile::multiply(item, out[t], left, Tile::load_right(item, &local.queries.rows[16 * t][k], kLine));
+        }
+      }
+      item.barrier();
+      if (run + 1 < runs) stage(item, local.queries, pair(run + 1, key_head).queries);
+
+      // The exchange now holds three things side by side: what T multiplies, U, and U as it is at the run's end.
+      owned = 0;
+      for_each(item, recalled, [&](float& x, int v, int t) {
+        exchange[v][t] = to_half(multiply_add(-mixed.from_start[t], x, given[owned++]));
+      });
+      item.subgroup_barrier();
+      add_mixed(item, written, exchange[0], mixed.solver);
+      for_each(item, written, [&](float& x, int v, int t) {
+        const float to_end = mixed.to_end[t];
+        exchange[v][kRun + t] = to_half(x), exchange[v][2 * kRun + t] = to_half(x * to_end);
+      });
+      item.subgroup_barrier();
+
+      for_each(item, out, [&](float& x, int, int t) { x *= mixed.from_start[t]; });
+      add_mixed(item, out, exchange[0] + kRun, mixed.scores);
+      const float decay = mixed.from_start[kRun - 1];
+      for_each(item, state, [&](float& x, int, int) { x *= decay; });
+#pragma unroll 1
+      for (int t = 0; t < kRun; t += 16) {
+        const auto left = Tile::load(item, &exchange[0][2 * kRun + t], kLine);
+#pragma unroll
+        for (int k = 0; k < kSize / 16; ++k)
+          Tile::multiply(item, state[k], left, Tile::load_transposed(item, &keys.rows[t][16 * k], kLine));
+      }
+      for_each(item, out, [&](float& x, int v, int t) {
+        if (t < count) outputs[uint32_t(t * op.heads * op.size + v)] = scale * x;
+      });
+      item.subgroup_barrier();
+    }
+    for_each(item, state, [&](float& x, int v, int k) {
+      if (k < op.size) stored[uint32_t(v * op.size + k)] = x;
+    });
+  }
+};
+
+struct GateHeadsKernel {
+  static constexpr int kMaxThreads = 128, kHeads = kMaxThreads / kQuadsInBlock;
+  ops::DeltaRule op;
+  const float* values;
+
+  STRATA_DEVICE void operator()(Item item) const {
+    item.await_previous_kernel();
+    const int row = item.block_x() * kHeads + item.thread() / kQuadsInBlock, token = row / op.heads,
+              head = row % op.heads;
+    gate_head(item, op, token, head, &as<Quad>(values + size_t(row) * op.size),
+              &as<Quad>(DeltaInputs(op, token, head).gates), &as<Quad>(op.norm_weight), token < op.tokens);
+  }
+};
+
+inline void tile_recur(Queue& queue, const ops::ChunkedDeltaRule& tiled) {
+  using Prepare = PrepareRunsKernel;
+  using Walk = WalkRunsKernel;
+  using Gate = GateHeadsKernel;
+  static_assert(sizeof(Walk::Local) <= kMaxLocalBytes);
+  const ops::DeltaRule& op = tiled.recur;
+  const DeltaRuns runs{op, tiled.scratch};
+  launch(queue, {op.key_heads, divide_up(op.tokens, ops::kDeltaRun), Prepare::kMaxThreads, sizeof(Prepare::Local)},
+         Prepare{runs});
+  launch(queue, {op.size / Walk::kColumns, op.heads, Walk::kMaxThreads, sizeof(Walk::Local)}, Walk{runs, tiled.values});
+  launch(queue, {divide_up(op.tokens * op.heads, Gate::kHeads), 1, Gate::kMaxThreads}, Gate{op, tiled.values});
+}
+
+}  // namespace strata

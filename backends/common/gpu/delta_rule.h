@@ -1,0 +1,130 @@
+// The gated delta rule, token by token, with the state in registers from the first to the last.
+//
+// A block takes a head, so that it can also normalise and gate what it has made. Each element of the value has a column
+// of the state to itself, [heads, values, keys] in memory, which four lanes share. Inputs are staged a window at a
+// time, which leaves two reductions over those lanes as a token's only wait.
+#pragma once
+
+#include "gpu/activations.h"
+#include "portable/delta_rule.h"
+
+namespace strata {
+
+// Eight lanes turn one head's `values` into its part of the output. The whole sub-group must call.
+STRATA_DEVICE void gate_head(Item item, const ops::DeltaRule& op, int token, int head, const Quad* values,
+                             const Quad* gates, const Quad* gain, bool active) {
+  constexpr int kBlocks = ops::kMaxDeltaSize / ops::kActivationBlock;
+  const int lane = item.thread() % kQuadsInBlock, quads = op.size / 4;
+  Quad gated[kBlocks];
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i) {
+    const int quad = lane + i * kQuadsInBlock;
+    const bool exists = active && quad < quads;
+    const Quad gate = exists ? gates[quad] : Quad{};
+    gated[i] = exists ? gain[quad] : Quad{};
+    weigh(exists ? values[quad] : Quad{}, gated[i], squares);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) gated[i].at[j] *= gate_of(op, gate.at[j]);
+  }
+  const float inverse = 1 / square_root(sum_lanes(item, squares, kQuadsInBlock) / float(op.size) + op.epsilon);
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i)
+    if (i * kQuadsInBlock < quads)
+      store_activations(item, op.out, token, head * quads + lane + i * kQuadsInBlock, scaled(inverse, gated[i]),
+                        active);
+}
+
+struct RecurKernel {
+  static constexpr int kLanes = 4, kMaxThreads = kLanes * ops::kMaxDeltaSize;
+  static constexpr int kQuads = ops::kMaxDeltaSize / 4, kLaneQuads = kQuads / kLanes, kTokens = ops::kMaxGemvTokens;
+  ops::DeltaRule op;
+
+  struct Staged {
+    Quad query[kQuads], key[kQuads], gates[kQuads];
+    Quad value[kQuads];  // which the output replaces
+    float strength, decay;
+  };
+  struct Local {
+    Staged tokens[kTokens];
+    Quad gain[kQuads];
+  };
+
+  STRATA_DEVICE void stage(Item item, Local& local, int head, int start, int count) const {
+    for (int i = item.thread(); i < count * kQuads; i += item.threads()) {
+      const int token = i / kQuads, quad = i % kQuads;
+      if (4 * quad >= op.size) continue;
+      const DeltaInputs inputs(op, start + token, head);
+      Staged& staged = local.tokens[token];
+      item.stage(staged.query + quad, inputs.query + 4 * quad);
+      item.stage(staged.key + quad, inputs.key + 4 * quad);
+      item.stage(staged.value + quad, inputs.value + 4 * quad);
+      item.stage(staged.gates + quad, inputs.gates + 4 * quad);
+    }
+    if (const int token = item.thread(); token < count) {
+      local.tokens[token].strength = strength_of(op, start + token, head);
+      local.tokens[token].decay = exponential(log_decay_of(op, start + token, head));
+    }
+    item.await_staged();
+  }
+
+  STRATA_DEVICE float dot(Item item, const Quad (&state)[kLaneQuads], const Quad* vector) const {
+    Quad sums{};
+#pragma unroll
+    for (int i = 0; i < kLaneQuads; ++i) {
+      if (4 * i * kLanes >= op.size) continue;
+      const Quad x = vector[item.thread() % kLanes + i * kLanes];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums.at[j] = multiply_add(state[i].at[j], x.at[j], sums.at[j]);
+    }
+    return sum_lanes(item, (sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3]), kLanes);
+  }
+
+  STRATA_DEVICE void operator()(Item item) const {
+    const int head = item.block_x(), lane = item.thread() % kLanes, column = item.thread() / kLanes;
+    Quad* const stored = &as<Quad>(op.state + size_t(head * op.size + column) * op.size) + lane;
+    Local& local = as<Local>(item.local_memory());
+    const float scale = 1 / square_root(float(op.size));
+
+    // An earlier step wrote the state, so it is loaded while the convolution still runs.
+    Quad state[kLaneQuads];
+#pragma unroll
+    for (int i = 0; i < kLaneQuads; ++i)
+      state[i] = *op.position && 4 * i * kLanes < op.size ? stored[i * kLanes] : Quad{};
+    if (4 * item.thread() < op.size) item.stage(local.gain + item.thread(), op.norm_weight + 4 * item.thread());
+    item.await_previous_kernel();
+
+    for (int start = 0; start < op.tokens; start += kTokens) {
+      const int count = lesser(kTokens, op.tokens - start);
+      if (start) item.barrier();
+      stage(item, local, head, start, count);
+      item.barrier();
+      for (int t = 0; t < count; ++t) {
+        Staged& token = local.tokens[t];
+        float& value = token.value[column / 4].at[column % 4];
+#pragma unroll
+        for (Quad& quad : state) quad = scaled(token.decay, quad);
+        const float change = token.strength * (value - dot(item, state, token.key));
+#pragma unroll
+        for (int i = 0; i < kLaneQuads; ++i)
+          if (4 * i * kLanes < op.size) add_scaled(state[i], change, token.key[lane + i * kLanes]);
+        const float out = scale * dot(item, state, token.query);
+        item.subgroup_barrier();  // the other lanes have read the value: a shuffle orders no memory
+        if (lane == 0) value = out;
+      }
+      item.barrier();
+      if (const int t = item.thread() / kQuadsInBlock; item.thread() < round_up(count * kQuadsInBlock, kSubgroup))
+        gate_head(item, op, start + t, head, local.tokens[t].value, local.tokens[t].gates, local.gain, t < count);
+    }
+
+#pragma unroll
+    for (int i = 0; i < kLaneQuads; ++i)
+      if (4 * i * kLanes < op.size) stored[i * kLanes] = state[i];
+  }
+
+  static void enqueue(Queue& queue, const ops::DeltaRule& op) {
+    launch(queue, {op.heads, 1, kLanes * op.size, sizeof(Local)}, RecurKernel{op});
+  }
+};
+
+}  // namespace strata

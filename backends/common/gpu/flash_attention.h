@@ -1,0 +1,220 @@
+// Attention for a prompt, on matrix cores, with a running softmax.
+//
+// A block takes up to 64 queries that share a head of keys: the heads of one token, then of the next. A sub-group owns
+// 16 of them. Keys go by in tiles that start at multiples of 32, and a tile of which a query sees nothing adds exactly
+// zero. So a result does not depend on where the prompt was cut into chunks, and sparse attention can pass over the
+// tiles that none of the block's tokens has selected.
+#pragma once
+
+#include "gpu/decode_attention.h"
+#include "tile.h"
+
+namespace strata {
+
+template <int Size>
+struct TileAttendKernel {
+  using Tile = Tiles<false>;
+  // The largest heads fit in local memory only with fewer queries, and with keys and values taking turns in one tile.
+  static constexpr bool kTakesTurns = Size > 128;
+  static constexpr int kSubgroups = kTakesTurns ? 3 : 4, kMaxThreads = kSubgroups * kSubgroup,
+                       kQueries = 16 * kSubgroups;
+  static constexpr int kPositions = 32, kRuns = Size / 8;
+  static constexpr int kQueryLanes = kSubgroup / 16, kLanePositions = kPositions / kQueryLanes;
+  // Rows are padded by 16 bytes, which puts those of a tile in different banks.
+  static constexpr int kLine = Size + 8, kScoreLine = kPositions + 4, kWeightLine = kPositions + 8;
+
+  // Which lane owns which sum differs by vendor, so a sub-group's scores cross to its softmax through here.
+  union Exchange {
+    float scores[16][kScoreLine];
+    struct {
+      uint16_t weights[16][kWeightLine];
+      float factors[16];
+    } softened;
+  };
+  using Rows = uint16_t[kPositions][kLine];
+  struct Local {
+    uint16_t queries[kQueries][kLine];
+    Rows memory[kTakesTurns ? 1 : 2];  // keys, then values
+    Exchange exchanges[kSubgroups];
+  };
+
+  ops::DecodeAttention op;
+  int sharing;  // query heads to a head of keys
+  int blocks;   // along x
+
+  STRATA_DEVICE void load_queries(Item item, Local& local, int first, int kv_head) const {
+    for (int i = item.thread(); i < kQueries * Size / 4; i += kMaxThreads) {
+      const int line = i / (Size / 4), at = i % (Size / 4) * 4, query = lesser(first + line, op.tokens * sharing - 1);
+      const size_t token = op.first_token + query / sharing, head = kv_head * sharing + query % sharing;
+      const Quad q = as<Quad>(op.qkv + (token * (op.heads + 2 * op.kv.kv_heads) + head) * Size + at);
+      as<Words<2>>(&local.queries[line][at]) = to_halves(q);
+    }
+  }
+
+  // Rows beyond the end are zeroed, as a weight of zero would not cancel a stale NaN.
+  STRATA_DEVICE void stage_rows(Item item, const ops::KvTensor& stored, Rows& rows, int start, int count) const {
+    const size_t origin = (size_t(item.block_y()) * op.kv.capacity + start) * Size;
+    if (count >= kPositions && !stored.scales) {  // the usual case, in which each address is a constant from the first
+      constexpr int kRowsAtOnce = kMaxThreads / kRuns;
+      const uint32_t row = uint32_t(item.thread()) / kRuns;
+      uint16_t* const target = &rows[row][uint32_t(item.thread()) % kRuns * 8];
+      const uint8_t* const source = stored.elements + 2 * origin + 16 * uint32_t(item.thread());
+#pragma unroll
+      for (int first = 0; first < kPositions; first += kRowsAtOnce)
+        if ((kMaxThreads % kRuns == 0 || row < kRowsAtOnce) &&
+            (first + kRowsAtOnce <= kPositions || first + row < kPositions))
+          item.stage(target + first * kLine, source + 2 * first * Size);
+      return;
+    }
+#pragma unroll 2
+    for (uint32_t i = item.thread(); i < kPositions * kRuns; i += kMaxThreads) {
+      uint16_t* const run = &rows[i / kRuns][i % kRuns * 8];
+      if (int(i / kRuns) < count)
+        stage_run(item, stored, origin + 8 * i, run);
+      else
+        as<Words<4>>(run) = {};
+    }
+  }
+
+  // A bit for each position of the tile at `start`. `token` counts from the operation's first, which is at `origin`.
+  STRATA_DEVICE uint32_t selected(int origin, int token, int start) const {
+    const int own = origin + token;
+    if (!op.selection.masks || own + 1 < (op.selection.most + 1) * op.selection.group_size) return ~0u;
+    return start > own ? 0 : op.selection.masks[size_t(token) * mask_words(op.kv.capacity) + start / 32];
+  }
+
+  STRATA_DEVICE void score(Item item, Local& local, Exchange& exchange) const {
+    typename Tile::Sums scores[kPositions / 16] = {};
+#pragma unroll 4
+    for (int at = 0; at < Size; at += 16) {
+      const auto queries = Tile::load(item, &local.queries[item.thread() / kSubgroup * 16][at], kLine);
+#pragma unroll
+      for (int i = 0; i < kPositions / 16; ++i)
+        Tile::multiply(item, scores[i], queries, Tile::load_right(item, &local.memory[0][16 * i][at], kLine));
+    }
+#pragma unroll
+    for (int i = 0; i < kPositions / 16; ++i)
+      Tile::for_each(item, scores[i],
+                     [&](float sum, int query, int key) { exchange.scores[query][16 * i + key] = sum; });
+    item.subgroup_barrier();
+  }
+
+  // Turns the scores into weights, of which this lane's query has `seen` some, and leaves the factor for its old
+  // sums. Tiles before the first that it sees get weights that mean nothing, but the first real score's factor of zero
+  // wipes them.
+  STRATA_DEVICE void soften(Item item, Exchange& exchange, uint32_t seen, float& top, float& total) const {
+    const int query = item.thread() % kSubgroup / kQueryLanes, first = item.thread() % kQueryLanes * kLanePositions;
+    float scores[kLanePositions], new_top = top;
+#pragma unroll
+    for (int i = 0; i < kLanePositions; i += 4) {
+      const Quad quad = as<Quad>(&exchange.scores[query][first + i]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        scores[i + j] = seen >> first >> (i + j) & 1 ? op.scale * quad.at[j] : kLowestFloat;
+        new_top = greater(new_top, scores[i + j]);
+      }
+    }
+    new_top = max_lanes(item, new_top, kQueryLanes);
+    const float factor = exponential(top - new_top);
+    top = new_top;
+    total *= factor;
+    item.subgroup_barrier();
+#pragma unroll
+    for (int i = 0; i < kLanePositions; i += 8) {
+      Words<4> pairs;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float low = exponential(scores[i + 2 * j] - top), high = exponential(scores[i + 2 * j + 1] - top);
+        total += low + high;
+        pairs.word[j] = to_halves(low, high);
+      }
+      as<Words<4>>(&exchange.softened.weights[query][first + i]) = pairs;
+    }
+    if (first == 0) exchange.softened.factors[query] = factor;
+    item.subgroup_barrier();
+  }
+
+  STRATA_DEVICE void operator()(Item item) const {
+    item.await_previous_kernel();
+    Local& local = as<Local>(item.local_memory());
+    const int subgroup = item.thread() / kSubgroup, lane = item.thread() % kSubgroup, kv_head = item.block_y();
+    Exchange& exchange = local.exchanges[subgroup];
+    // The last queries have the most to do, so they start first.
+    const int first = (blocks - 1 - item.block_x()) * kQueries, queries = op.tokens * sharing;
+    const int origin = *op.position + op.first_token;
+    const int first_token = first / sharing, last_token = lesser(first + kQueries - 1, queries - 1) / sharing;
+    const int own_token = lesser(last_token, (first + 16 * subgroup + lane / kQueryLanes) / sharing);
+    const int length = origin + last_token + 1, own_length = origin + own_token + 1;
+    const int window = op.window ? op.window : length, earliest = greater(0, origin + first_token + 1 - window);
+    Rows& values = local.memory[!kTakesTurns];
+    float* const factors = exchange.softened.factors;
+    load_queries(item, local, first, kv_head);
+
+    typename Tile::Sums sums[Size / 16] = {};
+    const int own_head = kv_head * sharing + (first + 16 * subgroup + lane / kQueryLanes) % sharing;
+    float top = op.sinks ? op.sinks[own_head] : kLowestFloat, total = op.sinks && lane % kQueryLanes == 0;
+    for (int start = earliest / kPositions * kPositions; start < length; start += kPositions) {
+      uint32_t wanted = 0;
+      for (int token = first_token; token <= last_token && !wanted; ++token) wanted = selected(origin, token, start);
+      if (!wanted) continue;
+      stage_rows(item, op.kv.keys, local.memory[0], start, length - start);
+      if constexpr (!kTakesTurns) stage_rows(item, op.kv.values, values, start, length - start);
+      const uint32_t seen =
+          bits_between(own_length - window - start, own_length - start) & selected(origin, own_token, start);
+      item.await_staged();
+      item.barrier();
+      score(item, local, exchange);
+      if constexpr (kTakesTurns) item.barrier(), stage_rows(item, op.kv.values, values, start, length - start);
+      soften(item, exchange, seen, top, total);
+#pragma unroll
+      for (auto& tile : sums) Tile::for_each(item, tile, [&](float& sum, int q, int) { sum *= factors[q]; });
+      if constexpr (kTakesTurns) item.await_staged(), item.barrier();
+#pragma unroll(kTakesTurns ? 1 : 2)
+      for (int key = 0; key < kPositions; key += 16) {
+        const auto weights = Tile::load(item, &exchange.softened.weights[0][key], kWeightLine);
+#pragma unroll
+        for (int i = 0; i < Size / 16; ++i)
+          Tile::multiply(item, sums[i], weights, Tile::load_transposed(item, &values[key][16 * i], kLine));
+      }
+      item.barrier();
+    }
+
+    total = sum_lanes(item, total, kQueryLanes);
+    if (lane % kQueryLanes == 0) factors[lane / kQueryLanes] = 1 / total;
+    item.subgroup_barrier();
+#pragma unroll
+    for (auto& tile : sums) Tile::for_each(item, tile, [&](float& sum, int q, int) { sum *= factors[q]; });
+    item.subgroup_barrier();
+#pragma unroll
+    for (int at = 0; at < Size; at += ops::kActivationBlock) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        Tile::for_each(item, sums[at / 16 + i], [&](float sum, int q, int c) { exchange.scores[q][16 * i + c] = sum; });
+      item.subgroup_barrier();
+#pragma unroll 1
+      for (int i = lane; i < 16 * kQuadsInBlock; i += kSubgroup) {
+        const int line = i / kQuadsInBlock, quad = i % kQuadsInBlock, query = first + 16 * subgroup + line;
+        const int row = op.first_token + query / sharing;
+        const int column = (kv_head * sharing + query % sharing) * Size + at + 4 * quad;
+        Quad result = as<Quad>(&exchange.scores[line][4 * quad]);
+        if (query < queries) result = gated(op, row, column, result);
+        store_activations(item, op.out, row, column / 4, result, query < queries);
+      }
+      item.subgroup_barrier();
+    }
+  }
+
+  static void enqueue(Queue& queue, const ops::DecodeAttention& op) {
+    static_assert(sizeof(Local) <= kMaxLocalBytes);
+    const int sharing = op.heads / op.kv.kv_heads, blocks = divide_up(op.tokens * sharing, kQueries);
+    launch(queue, {blocks, op.kv.kv_heads, kMaxThreads, sizeof(Local)}, TileAttendKernel{op, sharing, blocks});
+  }
+};
+
+inline void tile_attend(Queue& queue, const ops::FlashAttention& op) {
+  if (op.attend.kv.head_size == 64) return TileAttendKernel<64>::enqueue(queue, op.attend);
+  if (op.attend.kv.head_size == 128) return TileAttendKernel<128>::enqueue(queue, op.attend);
+  TileAttendKernel<256>::enqueue(queue, op.attend);
+}
+
+}  // namespace strata

@@ -1,0 +1,130 @@
+// The part of a product that is the same for all its implementations: which block does what.
+//
+// Along x lie first the blocks that pull misses, then tiles of rows, matrix after matrix.
+// Along y lie the groups of experts' pairs, or a dense product's windows of tokens.
+#pragma once
+
+#include "gpu/activations.h"
+#include "gpu/fetch.h"
+#include "quants/all.h"
+
+namespace strata {
+
+struct RowTile {
+  ops::Matrix matrix;
+  int first_row;
+  int first_column;  // of the matrix's outputs, in a row of op.out
+};
+
+class RowTiles {
+ public:
+  RowTiles(const ops::Gemv& op, int rows) : rows_(rows) {
+    for (int i = 0, tiles = 0; i < 3; ++i) ends_[i] = tiles += divide_up(op.matrices[i].rows, rows);
+  }
+  int count() const { return ends_[2]; }
+
+  STRATA_DEVICE RowTile find(const ops::Gemv& op, int index) const {
+    RowTile tile{op.matrices[0], index * rows_, 0};
+#pragma unroll
+    for (int i = 1; i < 3; ++i) {
+      if (index < ends_[i - 1]) break;
+      tile = {op.matrices[i], (index - ends_[i - 1]) * rows_, tile.first_column + tile.matrix.rows};
+    }
+    return tile;
+  }
+
+ private:
+  int rows_;
+  int ends_[3];  // of each matrix's tiles
+};
+
+STRATA_DEVICE bool pulls_instead(Item item, const ops::Gemv& op) {
+  if (item.block_x() >= op.fetch.blocks) return false;
+  if (item.block_y() == 0) pull_misses(item, op.fetch, item.block_x());
+  return true;
+}
+
+// A tile of one matrix, and up to Tokens inputs to multiply by it.
+template <int Tokens>
+struct Window {
+  const uint8_t* matrix;
+  int rows;  // of the whole matrix; the last tile may reach beyond them
+  int first_row;
+  int first_column;
+  int count;
+  int input[Tokens];
+  int output[Tokens];
+
+  STRATA_DEVICE void store(const ops::Gemv& op, int token, int row, float value) const {
+    if (row < rows) op.out[size_t(output[token]) * op.out_stride + first_column + row] = value;
+  }
+};
+
+// `Rows` multiplies one tile. It gives kTokens and tile_rows, and awaits the previous kernel as late as it can.
+template <class Rows>
+struct ProductKernel {
+  static constexpr int kMaxThreads = 256;
+  static constexpr int kTokens = Rows::kTokens;
+  ops::Gemv op;
+  Rows rows;
+  RowTiles tiles;
+  int windows;
+  // Division takes tens of instructions and every thread would do it. This is exact for 2²⁰ pairs.
+  static constexpr int kReciprocalBits = 40;
+  uint64_t input_reciprocal = (uint64_t(1) << kReciprocalBits) / op.pairs_per_input + 1;
+
+  STRATA_DEVICE void operator()(Item item) const {
+    if (!op.prefetches || item.block_x() < op.fetch.blocks) item.await_previous_kernel();
+    if (pulls_instead(item, op)) return;
+
+    const auto [matrix, first_row, first_column] = tiles.find(op, item.block_x() - op.fetch.blocks);
+    Window<kTokens> tile{nullptr, matrix.rows, first_row, first_column};
+    for (int window = item.block_y(); window < windows; window += item.blocks_y()) {
+      if (!take_window(tile, matrix, window)) break;
+      rows(item, op, tile);
+    }
+    item.await_previous_kernel();
+  }
+
+  STRATA_DEVICE bool take_window(Window<kTokens>& tile, const ops::Matrix& matrix, int window) const {
+    if (!op.groups.words) {
+      tile.matrix = matrix.base;
+      tile.count = lesser(kTokens, op.tokens - window * kTokens);
+#pragma unroll
+      for (int t = 0; t < kTokens; ++t) tile.input[t] = tile.output[t] = window * kTokens + t;
+      return true;
+    }
+    // The group is read before it is known to exist, so that both loads share one trip to memory.
+    const int32_t* group = op.groups.words + 1 + window * ops::kGroupWords;
+    tile.matrix = matrix.base + group[0] * matrix.slot_stride;
+    tile.count = group[1];
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      tile.output[t] = group[2 + t];
+      tile.input[t] = uint32_t(tile.output[t]) * input_reciprocal >> kReciprocalBits;
+    }
+    return window < op.groups.words[0];
+  }
+};
+
+template <class Rows>
+void launch_product(Queue& queue, const ops::Gemv& op, const Rows& rows, int local_bytes) {
+  // A prompt's wave has far fewer groups than it might, so blocks loop over them rather than start in vain.
+  constexpr int kMostWindowsAtOnce = 80;
+  const RowTiles tiles(op, rows.tile_rows);
+  const int windows = op.groups.words ? op.groups.limit : divide_up(op.tokens, Rows::kTokens);
+  launch(queue, {op.fetch.blocks + tiles.count(), lesser(windows, kMostWindowsAtOnce), op.threads, local_bytes},
+         ProductKernel<Rows>{op, rows, tiles, windows});
+}
+
+// Registers go by the number of accumulators, so narrow windows get kernels of their own. All sum in one order.
+template <template <class, int> class Rows, class Type>
+void launch_for_window(Queue& queue, const ops::Gemv& op) {
+  const int tokens = op.groups.words ? op.groups.capacity : op.tokens;
+  if (tokens == 1) return Rows<Type, 1>::enqueue(queue, op);
+  if (tokens == 2) return Rows<Type, 2>::enqueue(queue, op);
+  if (tokens <= 4) return Rows<Type, 4>::enqueue(queue, op);
+  Rows<Type, ops::kMaxGemvTokens>::enqueue(queue, op);
+}
+
+}  // namespace strata

@@ -1,0 +1,177 @@
+// The two products of a gated residual. Each thread loads all its weights before it awaits the kernel before,
+// so a read costs little more than the trips that its small activations make through the L2.
+#pragma once
+
+#include "gpu/basics.h"
+#include "portable/activation_functions.h"
+#include "quants/octet.h"
+
+namespace strata {
+
+constexpr int slices_of(const ops::HyperState& streams) {
+  return divide_up(streams.count * streams.hidden, ops::kHyperSlice);
+}
+
+template <class Type>
+STRATA_DEVICE float add_octet(float sum, const Octet<Type>& weights, const float* x) {
+  const Quad quads[2] = {as<Quad>(x), as<Quad>(x + 4)};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sum = multiply_add(weights[i], quads[i / 4].at[i % 4], sum);
+  return sum;
+}
+
+// A few hundred long rows would occupy only a few dozen blocks, so the columns are sliced as well.
+template <class Type, int Accumulators, bool Staged>
+struct GatedDownKernel {
+  static constexpr int kMaxThreads = 128, kLanes = 16, kRows = kMaxThreads / kLanes;
+  static constexpr int kTileOctets = 5, kTileColumns = kTileOctets * kLanes * 8;
+  static constexpr int kTiles = ops::kHyperSlice / kTileColumns;
+  ops::HyperDown op;
+
+  STRATA_DEVICE void operator()(Item item) const {
+    const ops::HyperState& streams = op.hyper;
+    const int columns = streams.count * streams.hidden, start = item.block_y() * ops::kHyperSlice;
+    const int lane = item.thread() % kLanes, row = item.block_x() * kRows + item.thread() / kLanes;
+    const int rows = op.matrices[0].rows + op.matrices[1].rows, beyond = lesser(row, rows - 1) - op.matrices[0].rows;
+    const uint8_t* const weights =
+        beyond < 0 ? op.matrices[0].base + size_t(op.matrices[0].rows + beyond) * row_bytes<Type>(columns)
+                   : op.matrices[1].base + size_t(beyond) * row_bytes<Type>(columns);
+
+    Octet<Type> octets[kTiles * kTileOctets];
+#pragma unroll
+    for (int i = 0; i < kTiles * kTileOctets; ++i) {
+      const int first = start + (i * kLanes + lane) * 8;
+      octets[i] = first < columns ? Octet<Type>::load(weights, first) : Octet<Type>{};
+    }
+    item.await_previous_kernel();
+
+    // Columns beyond the end have weights of zero, and read the last that exist.
+    const auto input = [&](int token, int column) {
+      return streams.normalised + size_t(token) * columns + lesser(start + column, columns - 8 + column % 8);
+    };
+    const auto staged = [&](int tile, int token) {
+      return &as<float>(item.local_memory()) + (tile % 2 * streams.tokens + token) * kTileColumns;
+    };
+    const auto stage = [&](int tile) {
+      for (int t = 0; t < streams.tokens; ++t)
+        for (int at = 4 * item.thread(); at < kTileColumns; at += 4 * kMaxThreads)
+          item.stage(staged(tile, t) + at, input(t, tile * kTileColumns + at));
+    };
+
+    float sums[Accumulators] = {};
+    if constexpr (Staged) stage(0);
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      if constexpr (Staged) {
+        item.await_staged();
+        item.barrier();
+        if (tile + 1 < kTiles) stage(tile + 1);
+      }
+#pragma unroll
+      for (int t = 0; t < Accumulators; ++t) {
+        if (t > 0 && t >= streams.tokens) break;
+#pragma unroll
+        for (int i = 0; i < kTileOctets; ++i) {
+          const int at = (i * kLanes + lane) * 8;
+          const float* x = Staged ? staged(tile, t) + at : input(t, tile * kTileColumns + at);
+          sums[t] = add_octet(sums[t], octets[tile * kTileOctets + i], x);
+        }
+      }
+    }
+
+#pragma unroll
+    for (int t = 0; t < Accumulators; ++t) {
+      if (t >= streams.tokens) break;
+      const float sum = sum_lanes(item, sums[t], kLanes);
+      const int partial = (t * item.blocks_y() + item.block_y()) * (streams.rank + streams.count) + op.first + row;
+      if (lane == 0 && row < rows) streams.partials[partial] = sum;
+    }
+  }
+
+  static void enqueue(Queue& queue, const ops::HyperDown& op) {
+    const int blocks = divide_up(op.matrices[0].rows + op.matrices[1].rows, kRows);
+    const int local_bytes = Staged ? 2 * op.hyper.tokens * kTileColumns * 4 : 0;
+    launch(queue, {blocks, slices_of(op.hyper), kMaxThreads, local_bytes}, GatedDownKernel{op});
+  }
+};
+
+// A block holds every stream's row for a few elements, so it can take their mean by itself.
+template <class Type>
+struct GatedUpKernel {
+  static constexpr int kLanes = 8, kElements = 8;  // threads to a row, and rows to a stream
+  static constexpr int kMaxThreads = kLanes * kElements * ops::kMaxStreams;
+  static constexpr int kEarlyOctets = 5;  // all of a row of rank 320
+  ops::HyperUp op;
+
+  // Column `i` of the down and inject products, over the number of streams.
+  STRATA_DEVICE float reduced(int token, int i) const {
+    const int slices = slices_of(op.hyper), stride = op.hyper.rank + op.hyper.count;
+    float sum = 0;
+#pragma unroll 8
+    for (int slice = 0; slice < slices; ++slice) sum += op.hyper.partials[(token * slices + slice) * stride + i];
+    return sum / float(op.hyper.count);
+  }
+
+  STRATA_DEVICE void operator()(Item item) const {
+    const ops::HyperState& streams = op.hyper;
+    const int rank = streams.rank, teams = streams.count * kElements;
+    const int lane = item.thread() % kLanes, team = item.thread() / kLanes;
+    const int row = team / kElements * streams.hidden + item.block_x() * kElements + team % kElements;
+    const uint8_t* const weights = op.weights + size_t(row) * row_bytes<Type>(rank);
+    float* const low = &as<float>(item.local_memory());  // [tokens, rank]
+    float* const gated = low + streams.tokens * rank;    // [tokens, teams]
+
+    Octet<Type> early[kEarlyOctets];
+#pragma unroll
+    for (int i = 0; i < kEarlyOctets; ++i) {
+      const int first = (i * kLanes + lane) * 8;
+      early[i] = first < rank ? Octet<Type>::load(weights, first) : Octet<Type>{};
+    }
+    item.await_previous_kernel();
+
+    // There are as many lanes as there can be tokens, and lane t finishes token t.
+    const float own =
+        streams.normalised[size_t(lesser(lane, streams.tokens - 1)) * streams.count * streams.hidden + row];
+    for (int i = item.thread(); i < streams.tokens * rank; i += item.threads()) {
+      low[i] = silu(reduced(i / rank, i % rank));
+    }
+    item.barrier();
+
+    for (int t = 0; t < streams.tokens; ++t) {
+      float sum = 0;
+#pragma unroll
+      for (int i = 0; i < kEarlyOctets; ++i)
+        if (const int first = (i * kLanes + lane) * 8; first < rank)
+          sum = add_octet(sum, early[i], low + t * rank + first);
+      for (int first = (kEarlyOctets * kLanes + lane) * 8; first < rank; first += kLanes * 8)
+        sum = add_octet(sum, Octet<Type>::load(weights, first), low + t * rank + first);
+      sum = sum_lanes(item, sum, kLanes);
+      if (lane == t) gated[t * teams + team] = sigmoid(sum) * own;
+    }
+    item.barrier();
+
+    if (const int t = item.thread() / kElements, element = item.thread() % kElements; t < streams.tokens) {
+      float sum = 0;
+      for (int stream = 0; stream < streams.count; ++stream) sum += gated[t * teams + stream * kElements + element];
+      op.out[size_t(t) * streams.hidden + item.block_x() * kElements + element] = sum / float(streams.count);
+    }
+    if (const int i = item.thread(); op.injection && item.block_x() == 0 && i < streams.tokens * streams.count)
+      op.injection[i] = 2 * sigmoid(reduced(i / streams.count, rank + i % streams.count));
+  }
+
+  static void enqueue(Queue& queue, const ops::HyperUp& op) {
+    const ops::HyperState& streams = op.hyper;
+    const int teams = streams.count * kElements, local_bytes = streams.tokens * (streams.rank + teams) * 4;
+    launch(queue, {streams.hidden / kElements, 1, teams * kLanes, local_bytes}, GatedUpKernel{op});
+  }
+};
+
+template <class Type>
+void gated_down(Queue& queue, const ops::HyperDown& op) {
+  if (op.accumulators == 4)
+    (op.staged ? GatedDownKernel<Type, 4, true>::enqueue : GatedDownKernel<Type, 4, false>::enqueue)(queue, op);
+  else
+    (op.staged ? GatedDownKernel<Type, 8, true>::enqueue : GatedDownKernel<Type, 8, false>::enqueue)(queue, op);
+}
+
+}  // namespace strata

@@ -1,0 +1,49 @@
+// Runs the operations of teams/all.h, with a block for each task.
+#pragma once
+
+#include "gpu/basics.h"
+#include "portable/all.h"
+
+namespace strata {
+
+struct BlockTeam {
+  static constexpr int kLanes = 128;
+  Item item;
+
+  STRATA_DEVICE int lane() const { return item.thread(); }
+
+  STRATA_DEVICE float sum(float value) const {
+    const float total = sum_threads(item, value, kLanes, &as<float>(item.local_memory()));
+    item.barrier();
+    return total;
+  }
+
+  STRATA_DEVICE float sum_before(float value) const {
+    float* const values = &as<float>(item.local_memory());
+    values[lane()] = value;
+    item.barrier();
+    float total = 0;
+    for (int i = 0; i < lane(); ++i) total += values[i];
+    item.barrier();
+    return total;
+  }
+
+  STRATA_DEVICE void offer(uint64_t* place, uint64_t word) const { *place = word; }  // a GPU stores it whole
+};
+
+template <class Op>
+struct TeamKernel {
+  static constexpr int kMaxThreads = BlockTeam::kLanes;
+  Op op;
+
+  STRATA_DEVICE void operator()(Item item) const {
+    item.await_previous_kernel();
+    perform(op, BlockTeam{item}, item.block_x());
+  }
+
+  static void enqueue(Queue& queue, const Op& op) {
+    launch(queue, {task_count(op), 1, kMaxThreads, kMaxThreads * sizeof(float)}, TeamKernel{op});
+  }
+};
+
+}  // namespace strata

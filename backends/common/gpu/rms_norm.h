@@ -1,0 +1,48 @@
+// The joint between two blocks of a model: adds the last one's output to the residual stream, normalises, and
+// quantises for the next one's products. One block of threads takes a token.
+#pragma once
+
+#include "gpu/activations.h"
+#include "gpu/weighted_sum.h"
+
+namespace strata {
+
+struct NormaliseKernel {
+  static constexpr int kMaxThreads = 512;
+  static constexpr int kPartials = kMaxThreads / kSubgroup;
+  ops::RmsNorm op;
+
+  STRATA_DEVICE void operator()(Item item) const {
+    const int token = item.block_x(), width = op.out.width, quads = width / 4;
+    Quad* const gained = &as<Quad>(item.local_memory());  // [quads]; a thread touches only its own
+    Quad* const residual = &as<Quad>(op.residual + size_t(token) * width);
+
+    for (int quad = item.thread(); quad < quads; quad += kMaxThreads)
+      item.stage(gained + quad, op.norm_weight + 4 * quad);
+    item.await_previous_kernel();
+    item.await_staged();
+
+    float squares = 0;
+    for (int quad = item.thread(); quad < quads; quad += kMaxThreads) {
+      Quad value = residual[quad];
+      add_scaled(value, 1, sum_terms(op.sum, token, 4 * quad, width));
+      residual[quad] = value;
+      weigh(value, gained[quad], squares);
+    }
+    squares = sum_threads(item, squares, kMaxThreads, &as<float>(gained + quads));
+    const float inverse = 1 / square_root(squares / float(width) + op.epsilon);
+
+    const int padded = blocks_of(op.out) * kQuadsInBlock;
+    for (int first = 0; first < padded; first += kMaxThreads) {
+      const int quad = first + item.thread();
+      store_activations(item, op.out, token, quad, quad < quads ? scaled(inverse, gained[quad]) : Quad{},
+                        quad < padded);
+    }
+  }
+
+  static void enqueue(Queue& queue, const ops::RmsNorm& op) {
+    launch(queue, {op.tokens, 1, kMaxThreads, (op.out.width + kPartials) * 4}, NormaliseKernel{op});
+  }
+};
+
+}  // namespace strata

@@ -1,0 +1,53 @@
+// The indexer's scores. Eight lanes hold one group's key in registers, and a few tokens' queries go by.
+#pragma once
+
+#include "gpu/basics.h"
+#include "portable/attention_mask.h"
+
+namespace strata {
+
+struct ScoreGroupsKernel {
+  static constexpr int kLanes = 8, kGroups = 32, kMaxThreads = kLanes * kGroups, kTokens = 16;
+  static constexpr int kLaneQuads = ops::kMaxHeadSize / 4 / kLanes;
+  ops::ScoreGroups op;
+
+  STRATA_DEVICE void operator()(Item item) const {
+    const int size = op.index.size, lane = item.thread() % kLanes, first = item.block_x() * kGroups;
+    const int start = item.block_y() * kTokens, end = lesser(start + kTokens, op.tokens);
+    const int origin = *op.position + op.first_token, group = first + item.thread() / kLanes;
+    const int most_groups = groups_to_select_from(op.selection, origin + end - 1);
+    item.await_previous_kernel();
+    if (first >= most_groups) return;
+
+    Quad key[kLaneQuads];
+    const float* const pooled = op.index.pooled + size_t(lesser(group, most_groups - 1)) * size;
+#pragma unroll
+    for (int i = 0; i < kLaneQuads; ++i) key[i] = load_quad(pooled, 4 * (lane + i * kLanes), size);
+
+    for (int token = start; token < end; ++token) {
+      const float* query = op.projected + size_t(op.first_token + token) * (op.index.heads + 1) * size;
+      float score = 0;
+#pragma unroll 4
+      for (int head = 0; head < op.index.heads; ++head, query += size) {
+        Quad sums{};
+#pragma unroll
+        for (int i = 0; i < kLaneQuads; ++i) {
+          if (4 * (lane + i * kLanes) >= size) continue;
+          const Quad q = as<Quad>(query + 4 * (lane + i * kLanes));
+#pragma unroll
+          for (int j = 0; j < 4; ++j) sums.at[j] = multiply_add(q.at[j], key[i].at[j], sums.at[j]);
+        }
+        const float dot = sum_lanes(item, (sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3]), kLanes);
+        score += dot > 0 ? dot : 0;
+      }
+      if (lane == 0 && group < most_groups) op.scores[size_t(token) * groups_of(op.index) + group] = score;
+    }
+  }
+
+  static void enqueue(Queue& queue, const ops::ScoreGroups& op) {
+    launch(queue, {divide_up(groups_of(op.index), kGroups), divide_up(op.tokens, kTokens), kMaxThreads},
+           ScoreGroupsKernel{op});
+  }
+};
+
+}  // namespace strata

@@ -1,0 +1,86 @@
+// Chooses a token's experts. A thread counts the logits that beat its own, which is that expert's place: one pass,
+// where picking the best top_k times would be top_k reductions in a row. To keep the count short, it is taken first
+// among the greatest logits of 64 teams. No chosen logit lies below the top_k'th of those, and few others lie above.
+#pragma once
+
+#include "gpu/basics.h"
+
+namespace strata {
+
+struct RouteKernel {
+  static constexpr int kMaxThreads = 256, kTeams = 64, kTeamLanes = kMaxThreads / kTeams;
+  ops::TopK op;
+
+  // Unsigned integers in the order of the floats, with NaN at 0 and the two zeros equal.
+  static STRATA_DEVICE uint32_t ordered(float logit) {
+    const uint32_t bits = logit == 0 ? 0 : to_bits(logit);
+    return logit != logit ? 0 : bits >> 31 ? ~bits : bits | 0x80000000;
+  }
+
+  // Local memory. A Candidate for each expert follows it, and then the top_k logits.
+  struct Heats {
+    uint32_t greatest[kTeams];
+    uint32_t floor;
+    int candidates;
+  };
+  struct Candidate {
+    uint32_t key;
+    int expert;
+    float logit;
+  };
+
+  STRATA_DEVICE void operator()(Item item) const {
+    const size_t token = item.block_x();
+    Heats& heats = as<Heats>(item.local_memory());
+    Candidate* const candidates = &as<Candidate>(&heats + 1);
+    float* const chosen = &as<float>(candidates + op.experts);
+    const auto logit = [&](int e) { return op.logits[token * op.experts + e] + (op.biases ? op.biases[e] : 0); };
+    const int team = item.thread() / kTeamLanes, lane = item.thread() % kTeamLanes;
+
+    item.await_previous_kernel();
+    uint32_t own = 0;
+    for (int e = item.thread(); e < op.experts; e += kMaxThreads) own = greater(own, ordered(logit(e)));
+    const uint32_t greatest = max_words(item, own, kTeamLanes);
+    if (lane == 0) heats.greatest[team] = greatest;
+    if (item.thread() == 0) heats.floor = heats.candidates = 0;
+    item.barrier();
+
+    uint32_t ahead = 0;
+#pragma unroll
+    for (int first = 0; first < kTeams; first += kTeamLanes)
+      ahead += first + lane < team ? heats.greatest[first + lane] >= greatest : heats.greatest[first + lane] > greatest;
+    ahead = sum_words(item, ahead, kTeamLanes);
+    if (lane == 0 && int(ahead) == op.top_k - 1) heats.floor = greatest;
+    item.barrier();
+
+    for (int e = item.thread(); e < op.experts && own >= heats.floor; e += kMaxThreads)
+      if (const float value = logit(e); ordered(value) >= heats.floor)
+        candidates[item.add_local(&heats.candidates, 1)] = {ordered(value), e, value};
+    item.barrier();
+
+    for (int i = item.thread(), count = heats.candidates; i < count; i += kMaxThreads) {
+      const auto [key, e, value] = candidates[i];
+      int place = 0;
+#pragma unroll 4
+      for (int other = 0; other < count; ++other)
+        place += candidates[other].expert < e ? candidates[other].key >= key : candidates[other].key > key;
+      if (place >= op.top_k) continue;
+      op.ids[token * op.top_k + place] = e;
+      chosen[place] = value;
+    }
+    item.barrier();
+
+    for (int place = item.thread(); place < op.top_k; place += kMaxThreads) {
+      float total = 0;
+      for (int i = 0; i < op.top_k; ++i) total += exponential(chosen[i] - chosen[0]);
+      op.weights[token * op.top_k + place] = exponential(chosen[place] - chosen[0]) / total;
+    }
+  }
+
+  static void enqueue(Queue& queue, const ops::TopK& op) {
+    launch(queue, {op.tokens, 1, kMaxThreads, int(sizeof(Heats) + op.experts * sizeof(Candidate)) + 4 * op.top_k},
+           RouteKernel{op});
+  }
+};
+
+}  // namespace strata

@@ -1,0 +1,132 @@
+// A recorded list of operations, run as few graphs as the host's part in it allows.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <cstring>
+#include <filesystem>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "host/library.h"
+
+namespace strata {
+
+// Libraries stay loaded for the life of the process: vendors' runtimes keep pointers into them.
+inline Entry find_entry(const std::filesystem::path& library, const std::string& operation, const std::string& name) {
+  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+  void* list = handle ? dlsym(handle, "list_entries") : nullptr;
+  if (!list) throw std::runtime_error(std::string(dlerror()) + "; delete that folder to build it again");
+  std::vector<Entry> entries;
+  reinterpret_cast<decltype(&list_entries)>(list)(entries);
+  for (const Entry& entry : entries)
+    if (operation == entry.operation && name == entry.name) return entry;
+  throw std::runtime_error(library.string() + " has no implementation '" + name + "' of " + operation);
+}
+
+// An implementation, and an aligned copy of its arguments.
+struct Call {
+  Call(const Entry& entry, const void* packed, size_t bytes) : entry(entry), arguments(bytes / 8) {
+    std::memcpy(arguments.data(), packed, bytes);
+  }
+  void enqueue(Queue& queue) const { entry.enqueue(queue, arguments.data()); }
+
+  Entry entry;
+  std::vector<uint64_t> arguments;
+};
+
+class Step {
+ public:
+  explicit Step(Queue& queue) : queue_(queue) {}
+  Step(const Step&) = delete;
+
+  // With a queue `beside`, the call follows what has been appended, and what is appended next does not wait for it.
+  void append(const Call& call, Queue* beside = nullptr) {
+    if (segments_.empty() || call.entry.needs_host || segments_.back().needs_host)
+      segments_.emplace_back().needs_host = call.entry.needs_host;
+    segments_.back().turns.push_back({call, beside, std::exchange(rejoins_, false)});
+  }
+
+  // The next call waits for those beside. So does a segment's end.
+  void rejoin() { rejoins_ = true; }
+
+  void run() {
+    queue_.select();
+    capture();
+    enqueue();
+  }
+
+  // On another library's stream, after one call that is this run's own. For a step in which the host has no part.
+  // Amending a graph's first kernel takes the host a seventh as long as launching one beside it.
+  template <class AnyQueue = Queue>
+  void run_on(uintptr_t stream, const Call& first) {
+    AnyQueue& queue = queue_;
+    const bool comes_again = has_run_;
+    const auto enqueue_all = [&] {
+      first.enqueue(queue);
+      enqueue();
+    };
+    queue.enqueue_on(stream, [&] {
+      if constexpr (AnyQueue::kAmendsGraphs)
+        if (amendable_) return queue.replay_amended(*amendable_, [&] { first.enqueue(queue); });
+      enqueue_all();
+    });
+
+    // Not before: the caller may be making a graph, which making ours would spoil.
+    if constexpr (AnyQueue::kAmendsGraphs) {
+      if (!comes_again || !queue.has_graphs() || amendable_) return;
+      queue.select();
+      amendable_.emplace(queue.capture_amendable(enqueue_all));
+    } else if (comes_again) {
+      capture();
+    }
+  }
+
+  int segments() const { return static_cast<int>(segments_.size()); }
+
+ private:
+  struct Turn {
+    Call call;
+    Queue* beside;
+    bool rejoins;
+  };
+  struct Segment {
+    std::vector<Turn> turns;
+    std::optional<Queue::Graph> graph;
+    bool needs_host = false;
+  };
+
+  void enqueue_calls(const Segment& segment) {
+    Queue* apart = nullptr;
+    for (const auto& [call, beside, rejoins] : segment.turns) {
+      if (rejoins && apart) queue_.follow(*std::exchange(apart, nullptr));
+      if (beside) (apart = beside)->follow(queue_);
+      call.enqueue(beside ? *beside : queue_);
+    }
+    if (apart) queue_.follow(*apart);
+  }
+
+  // Only a step that comes round again is worth capturing, and by then its kernels are loaded.
+  void capture() {
+    for (Segment& segment : segments_) {
+      if (!has_run_ || !queue_.has_graphs() || segment.needs_host || segment.graph) continue;
+      queue_.select();
+      segment.graph.emplace(queue_.capture([&] { enqueue_calls(segment); }));
+    }
+  }
+
+  void enqueue() {
+    for (Segment& segment : segments_) segment.graph ? queue_.replay(*segment.graph) : enqueue_calls(segment);
+    has_run_ = true;
+  }
+
+  Queue& queue_;
+  std::vector<Segment> segments_;
+  std::optional<Queue::Graph> amendable_;  // of run_on's first call, and then all the others
+  bool has_run_ = false, rejoins_ = false;
+};
+
+}  // namespace strata

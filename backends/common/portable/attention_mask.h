@@ -1,0 +1,49 @@
+// The positions that one token attends to, as a sequence.
+#pragma once
+
+#include "operations.h"
+#include "portable/arithmetic.h"
+#include "primitives.h"
+
+namespace strata {
+
+constexpr int groups_of(const ops::Index& index) { return index.capacity / index.group_size; }
+constexpr int mask_words(int capacity) { return divide_up(capacity, 32); }
+
+// A word with the bits [first, last) set, as far as they lie in it.
+STRATA_DEVICE uint32_t bits_between(int first, int last) {
+  const auto below = [](int bit) { return bit >= 32 ? ~0u : (1u << greater(bit, 0)) - 1; };
+  return below(last) & ~below(first);
+}
+
+// The whole groups up to a position, if they are too many to see; else 0.
+STRATA_DEVICE int groups_to_select_from(const ops::Selection& selection, int position) {
+  const int whole = selection.groups ? (position + 1) / selection.group_size : 0;
+  return whole > selection.most ? whole : 0;
+}
+
+struct Visible {
+  int first = 0, length, group_size;
+  const int32_t* groups = nullptr;  // null where the positions are consecutive
+
+  // `token` counts from the operation's first. The groups are not read yet.
+  STRATA_DEVICE Visible(const ops::DecodeAttention& op, int token) : group_size(op.selection.group_size) {
+    const int own = *op.position + op.first_token + token;
+    if (op.window && own >= op.window) first = own + 1 - op.window;
+    length = own + 1 - first;
+    if (!groups_to_select_from(op.selection, own)) return;
+    groups = op.selection.groups + token * (op.selection.most + 1);
+    length = op.selection.most * group_size + (own + 1) % group_size;
+  }
+
+  STRATA_DEVICE int position(int i) const {
+    return groups ? groups[i / group_size] * group_size + i % group_size : first + i;
+  }
+};
+
+// A softmax's total with its head's sink, given the greatest score.
+STRATA_DEVICE float with_sink(const ops::DecodeAttention& op, int head, float greatest, float total) {
+  return op.sinks ? total + exponential(op.sinks[head] - greatest) : total;
+}
+
+}  // namespace strata

@@ -1,0 +1,101 @@
+// The cache's arithmetic. It is all in integers, so every device decides exactly as strata_core/experts/policy.py does.
+#pragma once
+
+#include "operations.h"
+#include "portable/arithmetic.h"
+#include "primitives.h"
+
+namespace strata {
+
+constexpr uint32_t kNeverEvict = ~0u;
+
+// A remembered token's match after a layer in which it shared this many experts with the newest.
+STRATA_DEVICE uint32_t next_match(uint32_t match, uint32_t shared) { return match - match / 8 + 16 * shared * shared; }
+
+// The eighth power of a match's share of the greatest, out of 2¹⁵.
+STRATA_DEVICE uint32_t likeness(uint32_t match, uint32_t greatest) {
+  uint32_t share = match * ((1u << 31) / (greatest + 1)) >> 15;
+#pragma unroll
+  for (int i = 0; i < 3; ++i) share = share * share >> 16;
+  return share >> 1;
+}
+
+// The votes that a token casts for its experts, given the likeness of the kAhead tokens that came before it.
+STRATA_DEVICE uint32_t votes_after(const ops::CacheLookup& op, const uint32_t* likenesses) {
+  uint32_t votes = 0;
+#pragma unroll
+  for (int i = 0; i < ops::kAhead; ++i) votes += op.votes_ahead[i] * likenesses[i];
+  return votes;
+}
+
+// An expert's share of all tokens' votes, out of 2³¹.
+STRATA_DEVICE uint32_t forecast(uint32_t votes, uint32_t cast) {
+  return (votes < cast ? votes : cast) * (~0u / (cast + 1)) >> 1;
+}
+
+// Entry `column` of the row of history that the window's token `back` from its last becomes.
+STRATA_DEVICE uint16_t remembered(const ops::CacheLookup& op, int back, int column) {
+  const int choices = op.pairs / op.decay.tokens;
+  return column < choices ? op.ids[op.pairs - (back + 1) * choices + column] : -1;
+}
+
+// Ages an expert's rates, adds this visit's uses, and returns what a slot that holds it is score but for the forecast.
+STRATA_DEVICE uint32_t learn(const ops::CacheLookup& op, int expert, int uses) {
+  uint32_t* const rates = op.pool.rates + size_t(op.layer) * ops::kRates * op.experts + expert;
+  uint32_t old[ops::kRates], score = ops::kScoreLeast;
+#pragma unroll
+  for (int i = 0; i < ops::kRates; ++i) old[i] = rates[i * op.experts];
+#pragma unroll
+  for (int i = 0; i < ops::kRates; ++i) {
+    const uint32_t gained = uint32_t(uses < op.decay.tokens ? uses : op.decay.tokens) * op.decay.increment[i];
+    score += rates[i * op.experts] = uint32_t(uint64_t(old[i]) * op.decay.keep[i] >> 16) + gained;
+  }
+  return score;
+}
+
+// The slot with the least key is evicted first, and the lower slot on a tie. The clock may wrap round.
+STRATA_DEVICE uint32_t eviction_key(const ops::CacheLookup& op, int slot, uint32_t now) {
+  const uint32_t score = op.pool.score[slot], age = now - op.pool.last_used[slot], owner = op.pool.owner[slot];
+  if (age == 0) return kNeverEvict;
+  if (score < ops::kScoreLeast) return score;
+  if (op.lru) return kNeverEvict - (age < 1u << 31 ? age : 1u << 31);
+  const uint32_t halvings = age / op.pool.stale_after;
+  const int later = int(owner / op.experts) - op.layer - 1, wait = later < 0 ? later + op.pool.layers : later;
+  const uint64_t fresh = score >> (halvings < 31 ? halvings : 31);
+  return ops::kScoreLeast + uint32_t(fresh * (65536 - wait * (32768 / op.pool.layers)) >> 16);
+}
+
+// What the host takes of a layer's misses: some whole experts, and perhaps the last rows of one's gate and up.
+struct Division {
+  int whole, cut_off, amount;  // as in ops::Summary
+};
+
+STRATA_DEVICE Division divide_misses(const ops::OffloadSplit& share, uint32_t fraction, int misses) {
+  if (share.most_admitted && misses) {
+    const int nearest = (fraction * misses + ops::kShareOne / 2) / ops::kShareOne;
+    const int whole = greater(lesser(nearest, misses - 1), misses - share.most_admitted);
+    return {whole, 0, whole * ops::kShareOne};
+  }
+  if (!fraction || !misses) return {};
+  // The nearest that can be had: beyond all of gate and up, the next step is a whole expert.
+  const int wanted = fraction * misses,
+            nearest = (wanted + (ops::kShareOne - share.inner_fraction) / 2) / ops::kShareOne;
+  const int whole = nearest < misses ? nearest : misses - 1, rest = wanted - whole * ops::kShareOne;
+  const int cut_off = rest <= 0                      ? 0
+                      : rest >= share.inner_fraction ? ops::kCuts
+                                                     : rest * ops::kCuts / share.inner_fraction;
+  return {whole, cut_off, whole * ops::kShareOne + cut_off * share.inner_fraction / ops::kCuts};
+}
+
+// Gives a slot to an expert, and tells whether another lost it.
+STRATA_DEVICE bool admit(const ops::CacheLookup& op, int expert, int slot, uint32_t score, uint32_t now) {
+  const int evicted = op.pool.owner[slot], admitted = op.layer * op.experts + expert;
+  if (evicted >= 0) op.pool.slot_of[evicted] = -1;
+  op.pool.slot_of[admitted] = slot;
+  op.pool.owner[slot] = admitted;
+  op.pool.score[slot] = score;
+  op.pool.last_used[slot] = now;
+  return evicted >= 0;
+}
+
+}  // namespace strata

@@ -1,0 +1,77 @@
+// Chooses each token's experts, and sorts the pairs into groups.
+#pragma once
+
+#include <numeric>
+#include <vector>
+
+#include "kernels/parallel_for.h"
+#include "portable/wave.h"
+
+namespace strata {
+
+inline void route_token(const ops::TopK& op, int64_t token) {
+  float logits[ops::kMaxExperts];
+  for (int e = 0; e < op.experts; ++e) logits[e] = op.logits[token * op.experts + e] + (op.biases ? op.biases[e] : 0);
+  int order[ops::kMaxExperts];
+  std::iota(order, order + op.experts, 0);
+  std::partial_sort(order, order + op.top_k, order + op.experts, [&](int a, int b) {
+    if (logits[a] > logits[b] || logits[a] < logits[b]) return logits[a] > logits[b];
+    return std::pair(std::isnan(logits[a]), a) < std::pair(std::isnan(logits[b]), b);
+  });
+  std::copy_n(order, op.top_k, op.ids + token * op.top_k);
+
+  float* const weights = op.weights + token * op.top_k;
+  float total = 0;
+  for (int i = 0; i < op.top_k; ++i) total += weights[i] = exponential(logits[order[i]] - logits[order[0]]);
+  for (int i = 0; i < op.top_k; ++i) weights[i] /= total;
+}
+
+inline void route(Queue& queue, const ops::TopK& op) {
+  for_each_item(queue, op.tokens, 256 * op.experts, [&](int64_t token) { route_token(op, token); });
+}
+
+// The pairs of a wave, counted by expert.
+class Buckets {
+ public:
+  Buckets(const int32_t* ids, int pairs, int experts, const ops::Wave& wave)
+      : ids_(ids), pairs_(pairs), uses_(experts) {
+    for (int pair = 0; pair < pairs; ++pair)
+      if (is_in(wave, ids[pair])) chosen_ += !uses_[ids[pair]]++;
+  }
+
+  int uses(int expert) const { return uses_[expert]; }
+  int chosen() const { return chosen_; }
+
+  // Null `slots` means that expert e lies in slot e.
+  void fill(const ops::Groups& groups, const int32_t* slots) const {
+    const auto group = [&](int index) { return groups.words + 1 + index * groups.stride; };
+    int next_place[ops::kMaxExperts];  // for an expert's pairs, counting `capacity` places to a group
+    int opened = 0;
+    for (int e = 0; e < int(uses_.size()); ++e) {
+      next_place[e] = opened * groups.capacity;
+      for (int left = uses_[e]; left > 0; left -= groups.capacity, ++opened) {
+        group(opened)[0] = slots ? slots[e] : e;
+        group(opened)[1] = std::min(left, groups.capacity);
+      }
+    }
+    for (int pair = 0; pair < pairs_; ++pair) {
+      if (ids_[pair] < 0 || !uses_[ids_[pair]]) continue;
+      const int place = next_place[ids_[pair]]++;
+      group(place / groups.capacity)[2 + place % groups.capacity] = pair;
+    }
+    groups.words[0] = opened;
+  }
+
+ private:
+  const int32_t* ids_;
+  int pairs_, chosen_ = 0;
+  std::vector<int> uses_;
+};
+
+inline void sort(Queue&, const ops::SortByExpert& op) {
+  const Buckets buckets(op.ids, op.pairs, op.experts, op.wave);
+  buckets.fill(op.groups, op.slots);
+  if (op.statistics) op.statistics[ops::kHits] += buckets.chosen();
+}
+
+}  // namespace strata
