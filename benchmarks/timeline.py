@@ -27,11 +27,12 @@ def charges(kernels: list[tuple[str, float, float]]) -> dict[str, float]:
     by_role, last_end, last_role = defaultdict(list), kernels[0][1], ""
     is_shared = False  # of the current layer, since some steps go without a share
     for name, start, end in kernels:
-        is_shared = "Delegate" in name or (is_shared and "Resolve" not in name)
-        if "PullKernel" in name and is_shared:
+        is_shared = "OffloadSubmit" in name or (is_shared and "CacheLookup" not in name)
+        if "FetchKernel" in name and is_shared:
             by_role["beside"].append(end - max(start, last_end))
             continue
-        role = "pull" if "Delegate" in name or "PullKernel" in name else "collect" if "Collect" in name else "other"
+        fetches = "OffloadSubmit" in name or "FetchKernel" in name
+        role = "pull" if fetches else "collect" if "OffloadWait" in name else "other"
         role = "gate and up" if last_role == "pull" else role
         by_role[role].append(end - (start if "CopyKernel" in name else last_end))
         last_end, last_role = end, role

@@ -23,7 +23,7 @@ def test_cuda_compiles_and_its_kernels_load(architecture):
     builder.build([UNTYPED, "Q4_K", "BF16"])
     module = import_binding(host.module_name, host.path(BINDING))
     module.find_entry(str(builder.path("Q4_K")), "Gemv", "subgroup")
-    with pytest.raises(RuntimeError, match="no implementation 'other' of Product"):
+    with pytest.raises(RuntimeError, match="no implementation 'other' of Gemv"):
         module.find_entry(str(builder.path("Q4_K")), "Gemv", "other")
 
 

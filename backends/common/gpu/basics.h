@@ -39,14 +39,14 @@ STRATA_DEVICE Quad scaled(float factor, Quad quad) {
 }
 
 // A norm's first pass over four values: multiplies their gains by them, and adds up their squares.
-STRATA_DEVICE void weigh(const Quad& values, Quad& gains, float& squares) {
-  Quad gained = gains;
+STRATA_DEVICE void norm_first_pass(const Quad& values, Quad& norm_weights, float& squares) {
+  Quad weighted = norm_weights;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     squares = multiply_add(values.at[i], values.at[i], squares);
-    gained.at[i] *= values.at[i];
+    weighted.at[i] *= values.at[i];
   }
-  gains = gained;
+  norm_weights = weighted;
 }
 
 // Elements [first, first + 4) of a row of any width, with zeros beyond its end.

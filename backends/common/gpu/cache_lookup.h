@@ -7,7 +7,7 @@
 
 namespace strata {
 
-struct ResolveKernel {
+struct CacheLookupKernel {
   static constexpr int kMaxThreads = ops::kHistory;
   static constexpr int kSubgroups = kMaxThreads / kSubgroup;
   ops::CacheLookup op;
@@ -21,7 +21,7 @@ struct ResolveKernel {
     alignas(16) Victim victims[2][kSubgroups];  // alternate misses use alternate rows, which spares a barrier
     int groups, hits, misses, evictions;
     int cut_expert;
-    RememberedToken::Ballot ballot;
+    HistoryEntry::VoteCounts counts;
   };
   struct Expert : Bucket {
     int nth_missing;  // not about this expert: entry n lists the nth miss found
@@ -37,53 +37,51 @@ struct ResolveKernel {
     // The vote needs nothing of this token's, so it is taken while the router still runs.
     const uint32_t now = *op.pool.clock + 1;
     const uint32_t fraction = op.split.fraction ? *op.split.fraction : 0;
-    const RememberedToken token(item, op);
+    const HistoryEntry token(item, op);
     if (item.thread() == 0) tally.groups = tally.hits = tally.misses = tally.evictions = tally.cut_expert = 0;
     for (int e = own_first; e < op.last; e += kMaxThreads) {
       experts[e].uses = experts[e].score = 0;
       experts[e].slot = op.pool.slot_of[op.layer * op.experts + e];
     }
     for (int e = item.thread(); e < op.experts; e += kMaxThreads) is_newest[e] = false;
-    token.vote(item, op, tally.ballot, [&](int e, uint32_t votes) { item.add_local(&experts[e].score, votes); });
+    token.vote(item, op, tally.counts, [&](int e, uint32_t votes) { item.add_local(&experts[e].score, votes); });
     item.await_previous_kernel();
 
     // The bytes are counted up through their words, since a token may name an expert twice.
     if (const int i = kMaxThreads - 1 - item.thread(); i < ops::kHistoryWidth)
-      if (const int e = remembered(op, 0, i); e < op.experts)
+      if (const int e = history_id(op, 0, i); e < op.experts)
         item.add_local(&as<int>(is_newest) + e / 4, 1 << e % 4 * 8);
     for (int pair = item.thread(); pair < op.pairs; pair += kMaxThreads)
       if (const int e = op.ids[pair]; e >= op.first && e < op.last) item.add_local(&experts[e].uses, 1);
     item.barrier();
 
     for (int e = own_first; e < op.last; e += kMaxThreads) look_up(item, tally, experts, e, now);
-    if (op.last == op.experts) token.grow_older(item, op, is_newest);  // so that every wave sees the same vote
+    if (op.last == op.experts) token.shift_history(item, op, is_newest);  // so that every wave sees the same vote
     item.barrier();
-    const Division division = divide_misses(op.split, fraction, tally.misses);
-    if (division.amount) hand_over(item, tally, experts, division.whole);
+    const MissSplit split = split_misses(op.split, fraction, tally.misses);
+    if (split.amount) offload_misses(item, tally, experts, split.whole);
     if (tally.misses) {
-      choose_victims(item, tally, tally.misses - division.whole, now);
+      choose_victims(item, tally, tally.misses - split.whole, now);
       admit_misses(item, tally, experts, now);
     }
 
-    const ops::OffloadJob& handover = op.split.job;
+    const ops::OffloadJob& job = op.split.job;
     for (int pair = item.thread(); pair < op.pairs; pair += kMaxThreads) {
       const int e = op.ids[pair];
       const bool is_chosen = e >= op.first && e < op.last, is_kept = is_chosen && experts[e].uses;
       if (is_kept) experts[e].add(item, op.groups, pair);
       if (!op.split.fraction) continue;
-      handover.whole[pair] = is_chosen && !is_kept ? e : -1;
-      handover.begun[pair] = is_chosen && (!is_kept || (division.cut_off && e == tally.cut_expert)) ? e : -1;
+      job.whole[pair] = is_chosen && !is_kept ? e : -1;
+      job.begun[pair] = is_chosen && (!is_kept || (split.cut_off && e == tally.cut_expert)) ? e : -1;
     }
 
     if (item.thread() == 0) {
       op.groups.words[0] = tally.groups;
-      op.misses[0] = tally.misses - division.whole;
+      op.misses[0] = tally.misses - split.whole;
       *op.pool.clock = now;
     }
     if (const int i = item.thread(); op.split.fraction && i < ops::kSummaryWords)
-      handover.summary[i] = i == ops::kAmount   ? division.amount
-                            : i == ops::kCutOff ? division.cut_off
-                                                : tally.cut_expert;
+      job.summary[i] = i == ops::kAmount ? split.amount : i == ops::kCutOff ? split.cut_off : tally.cut_expert;
     // Another sub-group than the one that writes the groups, since each of these waits for a load.
     if (const int i = kMaxThreads - 1 - item.thread(); i <= ops::kEvictions)
       op.statistics[i] += i == ops::kHits ? tally.hits : i == ops::kMisses ? tally.misses : tally.evictions;
@@ -91,8 +89,8 @@ struct ResolveKernel {
 
   STRATA_DEVICE void look_up(Item item, Tally& tally, Expert* experts, int e, uint32_t now) const {
     const int uses = experts[e].uses, slot = experts[e].slot;
-    const uint32_t votes = experts[e].score + (uses ? votes_after(op, tally.ballot.likenesses) : 0);
-    const uint32_t score = experts[e].score = learn(op, e, uses) + forecast(votes, tally.ballot.cast);
+    const uint32_t votes = experts[e].score + (uses ? votes_after(op, tally.counts.similarities) : 0);
+    const uint32_t score = experts[e].score = update_rates(op, e, uses) + forecast(votes, tally.counts.cast);
     if (slot >= 0) op.pool.score[slot] = score;
     if (!uses) return;
     if (slot >= 0) {
@@ -105,7 +103,7 @@ struct ResolveKernel {
   }
 
   // The `whole` misses of least score lose their uses here, and the next is the one to cut.
-  STRATA_DEVICE void hand_over(Item item, Tally& tally, Expert* experts, int whole) const {
+  STRATA_DEVICE void offload_misses(Item item, Tally& tally, Expert* experts, int whole) const {
     const auto key = [&](int miss) {
       const int e = experts[miss].nth_missing;
       return uint64_t(uint32_t(experts[e].score)) << 32 | e;
@@ -168,7 +166,7 @@ struct ResolveKernel {
 
   static void enqueue(Queue& queue, const ops::CacheLookup& op) {
     const int local_bytes = sizeof(Tally) + op.experts * sizeof(Expert) + 4 * divide_up(op.experts, 4);
-    launch(queue, {1, 1, kMaxThreads, local_bytes}, ResolveKernel{op});
+    launch(queue, {1, 1, kMaxThreads, local_bytes}, CacheLookupKernel{op});
   }
 };
 

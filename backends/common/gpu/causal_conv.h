@@ -9,7 +9,7 @@
 
 namespace strata {
 
-struct ConvolveKernel {
+struct CausalConvKernel {
   static constexpr int kLanes = 8, kTokens = ops::kMaxReach, kMaxThreads = kLanes * kTokens;
   static constexpr int kRowQuads = ops::kMaxDeltaSize / 4, kLaneQuads = kRowQuads / kLanes;
   using Row = Quad[kRowQuads];
@@ -18,7 +18,7 @@ struct ConvolveKernel {
   STRATA_DEVICE void operator()(Item item) const {
     const int first = item.block_x() * op.head_size, quads = lesser(op.head_size, op.width - first) / 4;
     const int start = item.block_y() * kTokens, count = lesser(kTokens, op.tokens - start);
-    const int reach = (op.taps - 1) * op.dilation, remembered = start ? 0 : reach;
+    const int reach = (op.taps - 1) * op.dilation, history_rows = start ? 0 : reach;
     Row* const weights = &as<Row>(item.local_memory());
     Row* const inputs = weights + op.taps;  // from token start - reach on
 
@@ -30,14 +30,14 @@ struct ConvolveKernel {
       return &as<Quad>(rows + row * stride + first + 4 * quad);
     };
     for_rows(0, op.taps, [&](int row, int q) { item.stage(&weights[row][q], at(op.weights, row, op.width, q)); });
-    for_rows(0, remembered, [&](int row, int q) {
+    for_rows(0, history_rows, [&](int row, int q) {
       if (*op.position)
         item.stage(&inputs[row][q], at(op.history, row, op.width, q));
       else
         inputs[row][q] = {};
     });
     item.await_previous_kernel();
-    for_rows(remembered, reach + count,
+    for_rows(history_rows, reach + count,
              [&](int row, int q) { item.stage(&inputs[row][q], at(op.source, start - reach + row, op.stride, q)); });
     item.await_staged();
     item.barrier();
@@ -69,7 +69,7 @@ struct ConvolveKernel {
       *out = sum;
     }
 
-    for_rows(0, remembered, [&](int row, int q) {
+    for_rows(0, history_rows, [&](int row, int q) {
       Quad* const kept = at(op.history, row, op.width, q);
       if (op.tokens == count)
         *kept = inputs[count + row][q];
@@ -81,7 +81,7 @@ struct ConvolveKernel {
   static void enqueue(Queue& queue, const ops::CausalConv& op) {
     const int local_bytes = (op.taps + (op.taps - 1) * op.dilation + lesser(kTokens, op.tokens)) * sizeof(Row);
     launch(queue, {divide_up(op.width, op.head_size), divide_up(op.tokens, kTokens), kMaxThreads, local_bytes},
-           ConvolveKernel{op});
+           CausalConvKernel{op});
   }
 };
 

@@ -18,49 +18,51 @@ namespace strata {
 
 // What the first kernel leaves for the second, in the form that it has in local memory. Rows are padded by 16 bytes,
 // which puts those of a tile in different banks. Tokens beyond the end, and elements beyond the size, are zero.
-struct DeltaRuns {
-  static constexpr int kRun = ops::kDeltaRun, kSize = ops::kMaxDeltaSize, kLine = kSize + 8, kRunLine = kRun + 8;
+struct DeltaChunks {
+  static constexpr int kChunk = ops::kDeltaRun, kSize = ops::kMaxDeltaSize, kLine = kSize + 8, kChunkLine = kChunk + 8;
 
   struct alignas(16) Vectors {
-    uint16_t rows[kRun][kLine];
+    uint16_t rows[kChunk][kLine];
   };
   struct Pair {
     Vectors queries, keys;
   };
   struct alignas(16) Mixing {
-    uint16_t solver[kRun][kRunLine], scores[kRun][kRunLine];  // T and P
-    float from_start[kRun], to_end[kRun];                     // decays
+    uint16_t solver[kChunk][kChunkLine], scores[kChunk][kChunkLine];  // T and P
+    float from_start[kChunk], to_end[kChunk];                         // decays
   };
   static_assert(sizeof(Pair) == ops::kDeltaKeyBytes && sizeof(Mixing) == ops::kDeltaHeadBytes);
 
   ops::DeltaRule op;
   uint8_t* scratch;
 
-  STRATA_DEVICE uint8_t* of_run(size_t run) const {
-    return scratch + run * (op.key_heads * sizeof(Pair) + op.heads * sizeof(Mixing));
+  STRATA_DEVICE uint8_t* of_chunk(size_t chunk) const {
+    return scratch + chunk * (op.key_heads * sizeof(Pair) + op.heads * sizeof(Mixing));
   }
-  STRATA_DEVICE Pair& pair(int run, int key_head) const { return as<Pair>(of_run(run) + key_head * sizeof(Pair)); }
-  STRATA_DEVICE Mixing& mixing(int run, int head) const {
-    return as<Mixing>(of_run(run) + op.key_heads * sizeof(Pair) + head * sizeof(Mixing));
+  STRATA_DEVICE Pair& pair(int chunk, int key_head) const {
+    return as<Pair>(of_chunk(chunk) + key_head * sizeof(Pair));
+  }
+  STRATA_DEVICE Mixing& mixing(int chunk, int head) const {
+    return as<Mixing>(of_chunk(chunk) + op.key_heads * sizeof(Pair) + head * sizeof(Mixing));
   }
 };
 
 // A block takes one run for the heads that share a key. A thread takes one column of one head's T and P.
-struct PrepareRunsKernel : DeltaRuns {
+struct PrepareChunksKernel : DeltaChunks {
   using Tile = Tiles<false>;
-  static constexpr int kMaxThreads = 128, kHeads = kMaxThreads / kRun;
+  static constexpr int kMaxThreads = 128, kHeads = kMaxThreads / kChunk;
 
   struct Local {
     Pair pair;
-    float dots[2][kRun][kRun + 4];  // of each query, and then of each key, with the keys
-    float strengths[kHeads][kRun], log_decays[kHeads][kRun];
+    float dots[2][kChunk][kChunk + 4];  // of each query, and then of each key, with the keys
+    float betas[kHeads][kChunk], log_decays[kHeads][kChunk];
   };
 
-  STRATA_DEVICE void round_vectors(Item item, Local& local, int run, int key_head) const {
-    Pair& kept = pair(run, key_head);
+  STRATA_DEVICE void round_vectors(Item item, Local& local, int chunk, int key_head) const {
+    Pair& kept = pair(chunk, key_head);
 #pragma unroll 4
-    for (int i = item.thread(); i < kRun * kSize / 4; i += kMaxThreads) {
-      const int line = i / (kSize / 4), at = i % (kSize / 4) * 4, token = run * kRun + line;
+    for (int i = item.thread(); i < kChunk * kSize / 4; i += kMaxThreads) {
+      const int line = i / (kSize / 4), at = i % (kSize / 4) * 4, token = chunk * kChunk + line;
       const DeltaInputs inputs(op, token, key_head);
       const bool exists = token < op.tokens && at < op.size;
       const Quad query = exists ? as<Quad>(inputs.query + at) : Quad{},
@@ -85,13 +87,13 @@ struct PrepareRunsKernel : DeltaRuns {
   // The decays factor out of the system, so it is solved without them. Their logarithms are summed from the column's
   // own token on, since a difference of two long sums would lose the small ones.
   STRATA_DEVICE void solve(const Local& local, int own, int s, Mixing& out) const {
-    float column[kRun], before = 0, since = 0;
+    float column[kChunk], before = 0, since = 0;
 #pragma unroll
-    for (int t = 0; t < kRun; ++t) {
+    for (int t = 0; t < kChunk; ++t) {
       float rest = t == s;
 #pragma unroll
       for (int i = 0; i < t; ++i) rest = multiply_add(-local.dots[1][t][i], column[i], rest);
-      column[t] = local.strengths[own][t] * rest;
+      column[t] = local.betas[own][t] * rest;
       before += t > s ? 0 : local.log_decays[own][t];
       since += t > s ? local.log_decays[own][t] : 0;
       const float decay = t < s ? 0 : exponential(since);
@@ -104,17 +106,18 @@ struct PrepareRunsKernel : DeltaRuns {
   STRATA_DEVICE void operator()(Item item) const {
     item.await_previous_kernel();
     Local& local = as<Local>(item.local_memory());
-    const int key_head = item.block_x(), run = item.block_y(), own = item.thread() / kRun, s = item.thread() % kRun;
-    round_vectors(item, local, run, key_head);
+    const int key_head = item.block_x(), chunk = item.block_y(), own = item.thread() / kChunk,
+              s = item.thread() % kChunk;
+    round_vectors(item, local, chunk, key_head);
     item.barrier();
     take_dots(item, local);
     for (int first = key_head; first < op.heads; first += kHeads * op.key_heads) {
-      const int head = first + own * op.key_heads, token = run * kRun + s;
+      const int head = first + own * op.key_heads, token = chunk * kChunk + s;
       const bool exists = head < op.heads && token < op.tokens;
-      local.strengths[own][s] = exists ? strength_of(op, token, head) : 0;
+      local.betas[own][s] = exists ? beta_of(op, token, head) : 0;
       local.log_decays[own][s] = exists ? log_decay_of(op, token, head) : 0;
       item.barrier();
-      if (head < op.heads) solve(local, own, s, mixing(run, head));
+      if (head < op.heads) solve(local, own, s, mixing(chunk, head));
       item.barrier();
     }
   }
@@ -122,11 +125,11 @@ struct PrepareRunsKernel : DeltaRuns {
 
 // A sub-group holds 16 values' columns of a head's state in its sums. Everything is transposed, with those values as
 // the rows, so that each result is the left operand of the next product.
-struct WalkRunsKernel : DeltaRuns {
+struct ScanChunksKernel : DeltaChunks {
   using Tile = Tiles<false>;
   using Sums = typename Tile::Sums;
   static constexpr int kSubgroups = 2, kMaxThreads = kSubgroups * kSubgroup, kColumns = 16 * kSubgroups;
-  static constexpr int kRunTiles = kRun / 16, kOwned = 16 * 16 / kSubgroup;
+  static constexpr int kChunkTiles = kChunk / 16, kOwned = 16 * 16 / kSubgroup;
   using Exchange = uint16_t[16][kLine];
   float* values;
 
@@ -144,14 +147,14 @@ struct WalkRunsKernel : DeltaRuns {
   }
 
   // sums[t] += the sum over s <= t of left[s] * lower[t][s]
-  static STRATA_DEVICE void add_mixed(Item item, Sums (&sums)[kRunTiles], const uint16_t* left,
-                                      const uint16_t (&lower)[kRun][kRunLine]) {
+  static STRATA_DEVICE void add_mixed(Item item, Sums (&sums)[kChunkTiles], const uint16_t* left,
+                                      const uint16_t (&lower)[kChunk][kChunkLine]) {
 #pragma unroll
-    for (int s = 0; s < kRunTiles; ++s) {
+    for (int s = 0; s < kChunkTiles; ++s) {
       const auto operand = Tile::load(item, left + 16 * s, kLine);
 #pragma unroll
-      for (int t = s; t < kRunTiles; ++t)
-        Tile::multiply(item, sums[t], operand, Tile::load_right(item, &lower[16 * t][16 * s], kRunLine));
+      for (int t = s; t < kChunkTiles; ++t)
+        Tile::multiply(item, sums[t], operand, Tile::load_right(item, &lower[16 * t][16 * s], kChunkLine));
     }
   }
 
@@ -166,14 +169,14 @@ struct WalkRunsKernel : DeltaRuns {
     item.await_previous_kernel();
     Local& local = as<Local>(item.local_memory());
     Exchange& exchange = local.exchanges[item.thread() / kSubgroup];
-    const int head = item.block_y(), key_head = head % op.key_heads, runs = divide_up(op.tokens, kRun);
+    const int head = item.block_y(), key_head = head % op.key_heads, chunks = divide_up(op.tokens, kChunk);
     const int first = item.block_x() * kColumns + item.thread() / kSubgroup * 16;
     float* const stored = op.state + size_t(head * op.size + first) * op.size;
     const float scale = 1 / square_root(float(op.size));
     const int input_stride = (2 * op.key_heads + op.heads) * op.size;
-    const auto stage_keys = [&](int run) {
-      stage(item, local.keys[run % 2], pair(run, key_head).keys);
-      stage(item, local.mixings[run % 2], mixing(run, head));
+    const auto stage_keys = [&](int chunk) {
+      stage(item, local.keys[chunk % 2], pair(chunk, key_head).keys);
+      stage(item, local.mixings[chunk % 2], mixing(chunk, head));
     };
     stage_keys(0);
     stage(item, local.queries, pair(0, key_head).queries);
@@ -182,14 +185,14 @@ struct WalkRunsKernel : DeltaRuns {
     if (*op.position)
       for_each(item, state, [&](float& x, int v, int k) { x = k < op.size ? stored[uint32_t(v * op.size + k)] : 0; });
 
-    for (int run = 0; run < runs; ++run) {
-      const int start = run * kRun, count = op.tokens - start;
-      const Vectors& keys = local.keys[run % 2];
-      const Mixing& mixed = local.mixings[run % 2];
-      Sums recalled[kRunTiles] = {}, out[kRunTiles] = {}, written[kRunTiles] = {};
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const int start = chunk * kChunk, count = op.tokens - start;
+      const Vectors& keys = local.keys[chunk % 2];
+      const Mixing& mixed = local.mixings[chunk % 2];
+      Sums recalled[kChunkTiles] = {}, out[kChunkTiles] = {}, written[kChunkTiles] = {};
       const float* const inputs = DeltaInputs(op, start, head).value + first;
       float* const outputs = values + (size_t(start) * op.heads + head) * op.size + first;
-      float given[kRunTiles * kOwned];
+      float given[kChunkTiles * kOwned];
       int owned = 0;
       for_each(item, recalled, [&](float&, int v, int t) {
         given[owned++] = inputs[uint32_t(lesser(t, count - 1) * input_stride + v)];
@@ -197,19 +200,19 @@ struct WalkRunsKernel : DeltaRuns {
       for_each(item, state, [&](float& x, int v, int k) { exchange[v][k] = to_half(x); });
       item.await_staged();
       item.barrier();
-      if (run + 1 < runs) stage_keys(run + 1);
+      if (chunk + 1 < chunks) stage_keys(chunk + 1);
 
 #pragma unroll 4
       for (int k = 0; k < op.size; k += 16) {
         const auto left = Tile::load(item, &exchange[0][k], kLine);
 #pragma unroll
-        for (int t = 0; t < kRunTiles; ++t) {
+        for (int t = 0; t < kChunkTiles; ++t) {
           Tile::multiply(item, recalled[t], left, Tile::load_right(item, &keys.rows[16 * t][k], kLine));
           Tile::multiply(item, out[t], left, Tile::load_right(item, &local.queries.rows[16 * t][k], kLine));
         }
       }
       item.barrier();
-      if (run + 1 < runs) stage(item, local.queries, pair(run + 1, key_head).queries);
+      if (chunk + 1 < chunks) stage(item, local.queries, pair(chunk + 1, key_head).queries);
 
       // The exchange now holds three things side by side: what T multiplies, U, and U as it is at the run's end.
       owned = 0;
@@ -220,17 +223,17 @@ struct WalkRunsKernel : DeltaRuns {
       add_mixed(item, written, exchange[0], mixed.solver);
       for_each(item, written, [&](float& x, int v, int t) {
         const float to_end = mixed.to_end[t];
-        exchange[v][kRun + t] = to_half(x), exchange[v][2 * kRun + t] = to_half(x * to_end);
+        exchange[v][kChunk + t] = to_half(x), exchange[v][2 * kChunk + t] = to_half(x * to_end);
       });
       item.subgroup_barrier();
 
       for_each(item, out, [&](float& x, int, int t) { x *= mixed.from_start[t]; });
-      add_mixed(item, out, exchange[0] + kRun, mixed.scores);
-      const float decay = mixed.from_start[kRun - 1];
+      add_mixed(item, out, exchange[0] + kChunk, mixed.scores);
+      const float decay = mixed.from_start[kChunk - 1];
       for_each(item, state, [&](float& x, int, int) { x *= decay; });
 #pragma unroll 1
-      for (int t = 0; t < kRun; t += 16) {
-        const auto left = Tile::load(item, &exchange[0][2 * kRun + t], kLine);
+      for (int t = 0; t < kChunk; t += 16) {
+        const auto left = Tile::load(item, &exchange[0][2 * kChunk + t], kLine);
 #pragma unroll
         for (int k = 0; k < kSize / 16; ++k)
           Tile::multiply(item, state[k], left, Tile::load_transposed(item, &keys.rows[t][16 * k], kLine));
@@ -260,17 +263,18 @@ struct GateHeadsKernel {
   }
 };
 
-inline void tile_recur(Queue& queue, const ops::ChunkedDeltaRule& tiled) {
-  using Prepare = PrepareRunsKernel;
-  using Walk = WalkRunsKernel;
+inline void chunked_delta_rule(Queue& queue, const ops::ChunkedDeltaRule& chunked) {
+  using Prepare = PrepareChunksKernel;
+  using Scan = ScanChunksKernel;
   using Gate = GateHeadsKernel;
-  static_assert(sizeof(Walk::Local) <= kMaxLocalBytes);
-  const ops::DeltaRule& op = tiled.recur;
-  const DeltaRuns runs{op, tiled.scratch};
+  static_assert(sizeof(Scan::Local) <= kMaxLocalBytes);
+  const ops::DeltaRule& op = chunked.recur;
+  const DeltaChunks chunks{op, chunked.scratch};
   launch(queue, {op.key_heads, divide_up(op.tokens, ops::kDeltaRun), Prepare::kMaxThreads, sizeof(Prepare::Local)},
-         Prepare{runs});
-  launch(queue, {op.size / Walk::kColumns, op.heads, Walk::kMaxThreads, sizeof(Walk::Local)}, Walk{runs, tiled.values});
-  launch(queue, {divide_up(op.tokens * op.heads, Gate::kHeads), 1, Gate::kMaxThreads}, Gate{op, tiled.values});
+         Prepare{chunks});
+  launch(queue, {op.size / Scan::kColumns, op.heads, Scan::kMaxThreads, sizeof(Scan::Local)},
+         Scan{chunks, chunked.values});
+  launch(queue, {divide_up(op.tokens * op.heads, Gate::kHeads), 1, Gate::kMaxThreads}, Gate{op, chunked.values});
 }
 
 }  // namespace strata

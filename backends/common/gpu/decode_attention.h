@@ -14,8 +14,8 @@ constexpr int kTilePositions = 32;
 struct Splits {
   int length, span, count;
 
-  STRATA_DEVICE explicit Splits(const Visible& visible)
-      : length(visible.length),
+  STRATA_DEVICE explicit Splits(const AttentionMask& mask)
+      : length(mask.length),
         span(divide_up(length, kTilePositions * ops::kAttentionSplits) * kTilePositions),
         count(divide_up(length, span)) {}
 };
@@ -37,7 +37,7 @@ STRATA_DEVICE Quad gated(const ops::DecodeAttention& op, int row, int column, Qu
   return result;
 }
 
-struct MergeKernel {
+struct MergeSplitsKernel {
   static constexpr int kParts = 16;  // threads that share the splits of one quad
   static constexpr int kMaxThreads = kParts * kQuadsInBlock;
   static constexpr int kPartSplits = ops::kAttentionSplits / kParts;
@@ -67,7 +67,7 @@ struct MergeKernel {
     const int token = item.block_y(), size = op.kv.head_size;
     const int lane = item.thread() % kQuadsInBlock, part = item.thread() / kQuadsInBlock;
     const int quad = item.block_x() * kQuadsInBlock + lane, head = 4 * quad / size;
-    const Splits splits(Visible(op, token));
+    const Splits splits(AttentionMask(op, token));
     item.await_previous_kernel();
 
     Softmax own[kPartSplits];
@@ -95,7 +95,7 @@ struct MergeKernel {
 
 // A block takes one split for query heads that share their keys, with a sub-group for each head. Lanes lie along
 // the positions while they score, and along the head while they gather values.
-struct AttendKernel {
+struct DecodeAttentionKernel {
   static constexpr int kMostHeads = 8;
   static constexpr int kMaxThreads = kMostHeads * kSubgroup;
   static constexpr int kLanePositions = divide_up(kTilePositions, kSubgroup);
@@ -108,13 +108,14 @@ struct AttendKernel {
   static constexpr int tile_bytes(int size) { return kTilePositions * (key_row_bytes(size) + 2 * size); }
 
   // Rows [first, last) of the tile that starts at `start`.
-  STRATA_DEVICE void stage_rows(Item item, const Visible& visible, int kv_head, int start, int first, int last) const {
+  STRATA_DEVICE void stage_rows(Item item, const AttentionMask& mask, int kv_head, int start, int first,
+                                int last) const {
     const int size = op.kv.head_size, runs = size / 8;
     uint8_t* const keys = item.local_memory();
     uint8_t* const values = keys + kTilePositions * key_row_bytes(size);
     for (int run = first * runs + item.thread(); run < last * runs; run += item.threads()) {
       const int row = run / runs;
-      const size_t at = (size_t(kv_head) * op.kv.capacity + visible.position(start + row)) * size + run % runs * 8;
+      const size_t at = (size_t(kv_head) * op.kv.capacity + mask.position(start + row)) * size + run % runs * 8;
       stage_run(item, op.kv.keys, at, keys + 16 * (run + row));
       stage_run(item, op.kv.values, at, values + 16 * run);
     }
@@ -139,9 +140,9 @@ struct AttendKernel {
     const int size = op.kv.head_size, lane = item.thread() % kSubgroup, subgroup = item.thread() / kSubgroup;
     const int batches = op.heads / block_heads, token = item.block_y() / batches;
     const int head = item.block_y() % batches * block_heads + subgroup, kv_head = head / (op.heads / op.kv.kv_heads);
-    const Visible visible(op, token);
-    const Splits splits(visible);
-    const int settled = visible.groups ? 0 : *op.position - visible.first;  // as many were stored by earlier steps
+    const AttentionMask mask(op, token);
+    const Splits splits(mask);
+    const int cached = mask.groups ? 0 : *op.position - mask.first;  // as many were stored by earlier steps
     const int begin = item.block_x() * splits.span, end = lesser(begin + splits.span, splits.length);
     if (begin >= end) return item.await_previous_kernel();
 
@@ -150,8 +151,8 @@ struct AttendKernel {
     float* const query = &as<float>(item.local_memory() + tile_bytes(size)) + subgroup * (size + kTilePositions);
     float* const weights = query + size;
 
-    int staged = greater(0, lesser(lesser(settled, end) - begin, kTilePositions));
-    stage_rows(item, visible, kv_head, begin, 0, staged);
+    int staged = greater(0, lesser(lesser(cached, end) - begin, kTilePositions));
+    stage_rows(item, mask, kv_head, begin, 0, staged);
     item.await_previous_kernel();
     const size_t query_row = size_t(op.first_token + token) * (op.heads + 2 * op.kv.kv_heads) + head;
     for (int i = 4 * lane; i < size; i += 4 * kSubgroup) item.stage(query + i, op.qkv + query_row * size + i);
@@ -161,7 +162,7 @@ struct AttendKernel {
     for (int start = begin; start < end; start += kTilePositions, staged = 0) {
       const int count = lesser(end - start, kTilePositions);
       if (start > begin) item.barrier();
-      stage_rows(item, visible, kv_head, start, staged, count);
+      stage_rows(item, mask, kv_head, start, staged, count);
       item.await_staged();
       item.barrier();
 
@@ -208,10 +209,11 @@ struct AttendKernel {
     while (op.heads / op.kv.kv_heads % heads) --heads;
     const int splits = lesser(divide_up(op.kv.capacity, kTilePositions), ops::kAttentionSplits);
     const int local_bytes = tile_bytes(size) + heads * (size + kTilePositions) * 4;
-    launch(queue, {splits, op.tokens * op.heads / heads, heads * kSubgroup, local_bytes}, AttendKernel{op, heads});
-    constexpr int kMergeThreads = MergeKernel::kMaxThreads;
-    launch(queue, {blocks_of(op.out), op.tokens, kMergeThreads, kMergeThreads * sizeof(MergeKernel::Softmax)},
-           MergeKernel{op});
+    launch(queue, {splits, op.tokens * op.heads / heads, heads * kSubgroup, local_bytes},
+           DecodeAttentionKernel{op, heads});
+    constexpr int kMergeThreads = MergeSplitsKernel::kMaxThreads;
+    launch(queue, {blocks_of(op.out), op.tokens, kMergeThreads, kMergeThreads * sizeof(MergeSplitsKernel::Softmax)},
+           MergeSplitsKernel{op});
   }
 };
 

@@ -12,7 +12,7 @@ namespace strata {
 
 // Eight lanes turn one head's `values` into its part of the output. The whole sub-group must call.
 STRATA_DEVICE void gate_head(Item item, const ops::DeltaRule& op, int token, int head, const Quad* values,
-                             const Quad* gates, const Quad* gain, bool active) {
+                             const Quad* gates, const Quad* norm_weight, bool active) {
   constexpr int kBlocks = ops::kMaxDeltaSize / ops::kActivationBlock;
   const int lane = item.thread() % kQuadsInBlock, quads = op.size / 4;
   Quad gated[kBlocks];
@@ -22,8 +22,8 @@ STRATA_DEVICE void gate_head(Item item, const ops::DeltaRule& op, int token, int
     const int quad = lane + i * kQuadsInBlock;
     const bool exists = active && quad < quads;
     const Quad gate = exists ? gates[quad] : Quad{};
-    gated[i] = exists ? gain[quad] : Quad{};
-    weigh(exists ? values[quad] : Quad{}, gated[i], squares);
+    gated[i] = exists ? norm_weight[quad] : Quad{};
+    norm_first_pass(exists ? values[quad] : Quad{}, gated[i], squares);
 #pragma unroll
     for (int j = 0; j < 4; ++j) gated[i].at[j] *= gate_of(op, gate.at[j]);
   }
@@ -35,7 +35,7 @@ STRATA_DEVICE void gate_head(Item item, const ops::DeltaRule& op, int token, int
                         active);
 }
 
-struct RecurKernel {
+struct DeltaRuleKernel {
   static constexpr int kLanes = 4, kMaxThreads = kLanes * ops::kMaxDeltaSize;
   static constexpr int kQuads = ops::kMaxDeltaSize / 4, kLaneQuads = kQuads / kLanes, kTokens = ops::kMaxGemvTokens;
   ops::DeltaRule op;
@@ -43,11 +43,11 @@ struct RecurKernel {
   struct Staged {
     Quad query[kQuads], key[kQuads], gates[kQuads];
     Quad value[kQuads];  // which the output replaces
-    float strength, decay;
+    float beta, decay;
   };
   struct Local {
     Staged tokens[kTokens];
-    Quad gain[kQuads];
+    Quad norm_weight[kQuads];
   };
 
   STRATA_DEVICE void stage(Item item, Local& local, int head, int start, int count) const {
@@ -62,7 +62,7 @@ struct RecurKernel {
       item.stage(staged.gates + quad, inputs.gates + 4 * quad);
     }
     if (const int token = item.thread(); token < count) {
-      local.tokens[token].strength = strength_of(op, start + token, head);
+      local.tokens[token].beta = beta_of(op, start + token, head);
       local.tokens[token].decay = exponential(log_decay_of(op, start + token, head));
     }
     item.await_staged();
@@ -91,7 +91,7 @@ struct RecurKernel {
 #pragma unroll
     for (int i = 0; i < kLaneQuads; ++i)
       state[i] = *op.position && 4 * i * kLanes < op.size ? stored[i * kLanes] : Quad{};
-    if (4 * item.thread() < op.size) item.stage(local.gain + item.thread(), op.norm_weight + 4 * item.thread());
+    if (4 * item.thread() < op.size) item.stage(local.norm_weight + item.thread(), op.norm_weight + 4 * item.thread());
     item.await_previous_kernel();
 
     for (int start = 0; start < op.tokens; start += kTokens) {
@@ -104,7 +104,7 @@ struct RecurKernel {
         float& value = token.value[column / 4].at[column % 4];
 #pragma unroll
         for (Quad& quad : state) quad = scaled(token.decay, quad);
-        const float change = token.strength * (value - dot(item, state, token.key));
+        const float change = token.beta * (value - dot(item, state, token.key));
 #pragma unroll
         for (int i = 0; i < kLaneQuads; ++i)
           if (4 * i * kLanes < op.size) add_scaled(state[i], change, token.key[lane + i * kLanes]);
@@ -114,7 +114,8 @@ struct RecurKernel {
       }
       item.barrier();
       if (const int t = item.thread() / kQuadsInBlock; item.thread() < round_up(count * kQuadsInBlock, kSubgroup))
-        gate_head(item, op, start + t, head, local.tokens[t].value, local.tokens[t].gates, local.gain, t < count);
+        gate_head(item, op, start + t, head, local.tokens[t].value, local.tokens[t].gates, local.norm_weight,
+                  t < count);
     }
 
 #pragma unroll
@@ -123,7 +124,7 @@ struct RecurKernel {
   }
 
   static void enqueue(Queue& queue, const ops::DeltaRule& op) {
-    launch(queue, {op.heads, 1, kLanes * op.size, sizeof(Local)}, RecurKernel{op});
+    launch(queue, {op.heads, 1, kLanes * op.size, sizeof(Local)}, DeltaRuleKernel{op});
   }
 };
 

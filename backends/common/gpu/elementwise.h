@@ -66,7 +66,7 @@ struct CombineKernel {
     const int token = index / quads, first = index % quads * 4;
     item.await_previous_kernel();
     if (token >= op.tokens) return;
-    const Quad sum = sum_terms(op.sum, token, first, op.width);
+    const Quad sum = weighted_sum(op.sum, token, first, op.width);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       if (first + i < op.width) op.out[size_t(token) * op.width + first + i] = sum.at[i];

@@ -29,7 +29,7 @@ STRATA_DEVICE void copy_strided(Word* target, const Word* source, uint32_t count
 }
 
 // The share of `block`, one of misses.blocks. A few blocks fill the link and leave the device to the arithmetic.
-STRATA_DEVICE void pull_misses(Item item, const ops::Misses& misses, int block) {
+STRATA_DEVICE void fetch_misses(Item item, const ops::Misses& misses, int block) {
   const int thread = block * item.threads() + item.thread(), threads = misses.blocks * item.threads();
   const int count = misses.words[0];
   const int cut_expert = misses.cut ? misses.cut[ops::kCutExpert] : -1,
@@ -51,17 +51,17 @@ STRATA_DEVICE void pull_misses(Item item, const ops::Misses& misses, int block) 
   }
 }
 
-struct PullKernel {
+struct FetchKernel {
   static constexpr int kMaxThreads = 256;
   ops::Fetch op;
 
   STRATA_DEVICE void operator()(Item item) const {
     item.await_previous_kernel();
-    pull_misses(item, op.misses, item.block_x());
+    fetch_misses(item, op.misses, item.block_x());
   }
 
   static void enqueue(Queue& queue, const ops::Fetch& op) {
-    launch(queue, {op.misses.blocks, 1, kMaxThreads}, PullKernel{op});
+    launch(queue, {op.misses.blocks, 1, kMaxThreads}, FetchKernel{op});
   }
 };
 

@@ -12,11 +12,11 @@
 namespace strata {
 
 template <int Size>
-struct TileAttendKernel {
+struct FlashAttentionKernel {
   using Tile = Tiles<false>;
   // The largest heads fit in local memory only with fewer queries, and with keys and values taking turns in one tile.
-  static constexpr bool kTakesTurns = Size > 128;
-  static constexpr int kSubgroups = kTakesTurns ? 3 : 4, kMaxThreads = kSubgroups * kSubgroup,
+  static constexpr bool kSharesKvTile = Size > 128;
+  static constexpr int kSubgroups = kSharesKvTile ? 3 : 4, kMaxThreads = kSubgroups * kSubgroup,
                        kQueries = 16 * kSubgroups;
   static constexpr int kPositions = 32, kRuns = Size / 8;
   static constexpr int kQueryLanes = kSubgroup / 16, kLanePositions = kPositions / kQueryLanes;
@@ -29,23 +29,23 @@ struct TileAttendKernel {
     struct {
       uint16_t weights[16][kWeightLine];
       float factors[16];
-    } softened;
+    } softmax;
   };
   using Rows = uint16_t[kPositions][kLine];
   struct Local {
     uint16_t queries[kQueries][kLine];
-    Rows memory[kTakesTurns ? 1 : 2];  // keys, then values
+    Rows kv[kSharesKvTile ? 1 : 2];  // keys, then values
     Exchange exchanges[kSubgroups];
   };
 
   ops::DecodeAttention op;
-  int sharing;  // query heads to a head of keys
-  int blocks;   // along x
+  int gqa_ratio;  // query heads to a head of keys
+  int blocks;     // along x
 
   STRATA_DEVICE void load_queries(Item item, Local& local, int first, int kv_head) const {
     for (int i = item.thread(); i < kQueries * Size / 4; i += kMaxThreads) {
-      const int line = i / (Size / 4), at = i % (Size / 4) * 4, query = lesser(first + line, op.tokens * sharing - 1);
-      const size_t token = op.first_token + query / sharing, head = kv_head * sharing + query % sharing;
+      const int line = i / (Size / 4), at = i % (Size / 4) * 4, query = lesser(first + line, op.tokens * gqa_ratio - 1);
+      const size_t token = op.first_token + query / gqa_ratio, head = kv_head * gqa_ratio + query % gqa_ratio;
       const Quad q = as<Quad>(op.qkv + (token * (op.heads + 2 * op.kv.kv_heads) + head) * Size + at);
       as<Words<2>>(&local.queries[line][at]) = to_halves(q);
     }
@@ -90,7 +90,7 @@ struct TileAttendKernel {
       const auto queries = Tile::load(item, &local.queries[item.thread() / kSubgroup * 16][at], kLine);
 #pragma unroll
       for (int i = 0; i < kPositions / 16; ++i)
-        Tile::multiply(item, scores[i], queries, Tile::load_right(item, &local.memory[0][16 * i][at], kLine));
+        Tile::multiply(item, scores[i], queries, Tile::load_right(item, &local.kv[0][16 * i][at], kLine));
     }
 #pragma unroll
     for (int i = 0; i < kPositions / 16; ++i)
@@ -102,7 +102,7 @@ struct TileAttendKernel {
   // Turns the scores into weights, of which this lane's query has `seen` some, and leaves the factor for its old
   // sums. Tiles before the first that it sees get weights that mean nothing, but the first real score's factor of zero
   // wipes them.
-  STRATA_DEVICE void soften(Item item, Exchange& exchange, uint32_t seen, float& top, float& total) const {
+  STRATA_DEVICE void online_softmax(Item item, Exchange& exchange, uint32_t seen, float& top, float& total) const {
     const int query = item.thread() % kSubgroup / kQueryLanes, first = item.thread() % kQueryLanes * kLanePositions;
     float scores[kLanePositions], new_top = top;
 #pragma unroll
@@ -128,9 +128,9 @@ struct TileAttendKernel {
         total += low + high;
         pairs.word[j] = to_halves(low, high);
       }
-      as<Words<4>>(&exchange.softened.weights[query][first + i]) = pairs;
+      as<Words<4>>(&exchange.softmax.weights[query][first + i]) = pairs;
     }
-    if (first == 0) exchange.softened.factors[query] = factor;
+    if (first == 0) exchange.softmax.factors[query] = factor;
     item.subgroup_barrier();
   }
 
@@ -140,38 +140,38 @@ struct TileAttendKernel {
     const int subgroup = item.thread() / kSubgroup, lane = item.thread() % kSubgroup, kv_head = item.block_y();
     Exchange& exchange = local.exchanges[subgroup];
     // The last queries have the most to do, so they start first.
-    const int first = (blocks - 1 - item.block_x()) * kQueries, queries = op.tokens * sharing;
+    const int first = (blocks - 1 - item.block_x()) * kQueries, queries = op.tokens * gqa_ratio;
     const int origin = *op.position + op.first_token;
-    const int first_token = first / sharing, last_token = lesser(first + kQueries - 1, queries - 1) / sharing;
-    const int own_token = lesser(last_token, (first + 16 * subgroup + lane / kQueryLanes) / sharing);
+    const int first_token = first / gqa_ratio, last_token = lesser(first + kQueries - 1, queries - 1) / gqa_ratio;
+    const int own_token = lesser(last_token, (first + 16 * subgroup + lane / kQueryLanes) / gqa_ratio);
     const int length = origin + last_token + 1, own_length = origin + own_token + 1;
     const int window = op.window ? op.window : length, earliest = greater(0, origin + first_token + 1 - window);
-    Rows& values = local.memory[!kTakesTurns];
-    float* const factors = exchange.softened.factors;
+    Rows& values = local.kv[!kSharesKvTile];
+    float* const factors = exchange.softmax.factors;
     load_queries(item, local, first, kv_head);
 
     typename Tile::Sums sums[Size / 16] = {};
-    const int own_head = kv_head * sharing + (first + 16 * subgroup + lane / kQueryLanes) % sharing;
+    const int own_head = kv_head * gqa_ratio + (first + 16 * subgroup + lane / kQueryLanes) % gqa_ratio;
     float top = op.sinks ? op.sinks[own_head] : kLowestFloat, total = op.sinks && lane % kQueryLanes == 0;
     for (int start = earliest / kPositions * kPositions; start < length; start += kPositions) {
       uint32_t wanted = 0;
       for (int token = first_token; token <= last_token && !wanted; ++token) wanted = selected(origin, token, start);
       if (!wanted) continue;
-      stage_rows(item, op.kv.keys, local.memory[0], start, length - start);
-      if constexpr (!kTakesTurns) stage_rows(item, op.kv.values, values, start, length - start);
+      stage_rows(item, op.kv.keys, local.kv[0], start, length - start);
+      if constexpr (!kSharesKvTile) stage_rows(item, op.kv.values, values, start, length - start);
       const uint32_t seen =
           bits_between(own_length - window - start, own_length - start) & selected(origin, own_token, start);
       item.await_staged();
       item.barrier();
       score(item, local, exchange);
-      if constexpr (kTakesTurns) item.barrier(), stage_rows(item, op.kv.values, values, start, length - start);
-      soften(item, exchange, seen, top, total);
+      if constexpr (kSharesKvTile) item.barrier(), stage_rows(item, op.kv.values, values, start, length - start);
+      online_softmax(item, exchange, seen, top, total);
 #pragma unroll
       for (auto& tile : sums) Tile::for_each(item, tile, [&](float& sum, int q, int) { sum *= factors[q]; });
-      if constexpr (kTakesTurns) item.await_staged(), item.barrier();
-#pragma unroll(kTakesTurns ? 1 : 2)
+      if constexpr (kSharesKvTile) item.await_staged(), item.barrier();
+#pragma unroll(kSharesKvTile ? 1 : 2)
       for (int key = 0; key < kPositions; key += 16) {
-        const auto weights = Tile::load(item, &exchange.softened.weights[0][key], kWeightLine);
+        const auto weights = Tile::load(item, &exchange.softmax.weights[0][key], kWeightLine);
 #pragma unroll
         for (int i = 0; i < Size / 16; ++i)
           Tile::multiply(item, sums[i], weights, Tile::load_transposed(item, &values[key][16 * i], kLine));
@@ -194,8 +194,8 @@ struct TileAttendKernel {
 #pragma unroll 1
       for (int i = lane; i < 16 * kQuadsInBlock; i += kSubgroup) {
         const int line = i / kQuadsInBlock, quad = i % kQuadsInBlock, query = first + 16 * subgroup + line;
-        const int row = op.first_token + query / sharing;
-        const int column = (kv_head * sharing + query % sharing) * Size + at + 4 * quad;
+        const int row = op.first_token + query / gqa_ratio;
+        const int column = (kv_head * gqa_ratio + query % gqa_ratio) * Size + at + 4 * quad;
         Quad result = as<Quad>(&exchange.scores[line][4 * quad]);
         if (query < queries) result = gated(op, row, column, result);
         store_activations(item, op.out, row, column / 4, result, query < queries);
@@ -206,15 +206,15 @@ struct TileAttendKernel {
 
   static void enqueue(Queue& queue, const ops::DecodeAttention& op) {
     static_assert(sizeof(Local) <= kMaxLocalBytes);
-    const int sharing = op.heads / op.kv.kv_heads, blocks = divide_up(op.tokens * sharing, kQueries);
-    launch(queue, {blocks, op.kv.kv_heads, kMaxThreads, sizeof(Local)}, TileAttendKernel{op, sharing, blocks});
+    const int gqa_ratio = op.heads / op.kv.kv_heads, blocks = divide_up(op.tokens * gqa_ratio, kQueries);
+    launch(queue, {blocks, op.kv.kv_heads, kMaxThreads, sizeof(Local)}, FlashAttentionKernel{op, gqa_ratio, blocks});
   }
 };
 
-inline void tile_attend(Queue& queue, const ops::FlashAttention& op) {
-  if (op.attend.kv.head_size == 64) return TileAttendKernel<64>::enqueue(queue, op.attend);
-  if (op.attend.kv.head_size == 128) return TileAttendKernel<128>::enqueue(queue, op.attend);
-  TileAttendKernel<256>::enqueue(queue, op.attend);
+inline void flash_attention(Queue& queue, const ops::FlashAttention& op) {
+  if (op.attend.kv.head_size == 64) return FlashAttentionKernel<64>::enqueue(queue, op.attend);
+  if (op.attend.kv.head_size == 128) return FlashAttentionKernel<128>::enqueue(queue, op.attend);
+  FlashAttentionKernel<256>::enqueue(queue, op.attend);
 }
 
 }  // namespace strata

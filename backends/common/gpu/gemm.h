@@ -9,7 +9,7 @@ namespace strata {
 
 // A block's 64 rows by `Tokens` tokens, in tiles of 16 x 16. A sum sees the same operations for every `Tokens`.
 template <int Tokens>
-struct TileSums {
+struct GemmAccumulators {
   using Tile = Tiles<true>;
   using Operand = typename Tile::Operand;
   static constexpr int kRows = 64, kSubgroups = 4, kThreads = kSubgroups * kSubgroup;
@@ -84,7 +84,7 @@ struct TileRows {
 
 // `Columns` adds up a block's products along its rows. It gives Sums, kMaxThreads, input_row and Local.
 template <class Columns>
-struct TileProductKernel {
+struct GemmKernel {
   using Sums = typename Columns::Sums;
   using Local = typename Columns::Local;
   static constexpr int kMaxThreads = Columns::kMaxThreads, kTokens = Columns::kTokens;
@@ -96,16 +96,16 @@ struct TileProductKernel {
 
   STRATA_DEVICE void operator()(Item item) const {
     item.await_previous_kernel();
-    if (pulls_instead(item, op)) return;
+    if (fetches_instead(item, op)) return;
     Local& local = as<Local>(item.local_memory());
     const RowTile tile = tiles.find(op, item.block_x() - op.fetch.blocks);
-    const int window = item.block_y();
-    const int32_t* const group = op.groups.words ? op.groups.words + 1 + window * op.groups.stride : nullptr;
-    if (group && window >= op.groups.words[0]) return;
+    const int batch = item.block_y();
+    const int32_t* const group = op.groups.words ? op.groups.words + 1 + batch * op.groups.stride : nullptr;
+    if (group && batch >= op.groups.words[0]) return;
 
-    const int count = group ? group[1] : lesser(kTokens, op.tokens - window * kTokens);
+    const int count = group ? group[1] : lesser(kTokens, op.tokens - batch * kTokens);
     for (int token = item.thread(); token < count; token += Sums::kThreads) {
-      const int64_t output = group ? group[2 + token] : window * kTokens + token;
+      const int64_t output = group ? group[2 + token] : batch * kTokens + token;
       const int input = group ? int(output) / op.pairs_per_input : output;
       local.places.inputs[token] = &as<uint8_t>(Columns::input_row(op.input, input));
       local.places.outputs[token] = output * op.out_stride + tile.first_column + tile.first_row;
@@ -120,17 +120,17 @@ struct TileProductKernel {
 
   static void enqueue(Queue& queue, const ops::Gemv& op, int stride) {
     const RowTiles tiles(op, Sums::kRows);
-    const int windows = op.groups.words ? op.groups.limit : divide_up(op.tokens, kTokens);
-    launch(queue, {op.fetch.blocks + tiles.count(), windows, Sums::kThreads, sizeof(Local)},
-           TileProductKernel{op, tiles, stride});
+    const int batches = op.groups.words ? op.groups.limit : divide_up(op.tokens, kTokens);
+    launch(queue, {op.fetch.blocks + tiles.count(), batches, Sums::kThreads, sizeof(Local)},
+           GemmKernel{op, tiles, stride});
   }
 };
 
 template <template <class, int> class Columns, class Type>
-void launch_tiles(Queue& queue, const ops::Gemm& op) {
+void launch_gemm(Queue& queue, const ops::Gemm& op) {
   const int stride = row_bytes<Type>(op.gemv.input.width);
-  if (op.is_short) return TileProductKernel<Columns<Type, ops::kShortTileTokens>>::enqueue(queue, op.gemv, stride);
-  TileProductKernel<Columns<Type, ops::kTileTokens>>::enqueue(queue, op.gemv, stride);
+  if (op.is_short) return GemmKernel<Columns<Type, ops::kShortTileTokens>>::enqueue(queue, op.gemv, stride);
+  GemmKernel<Columns<Type, ops::kTileTokens>>::enqueue(queue, op.gemv, stride);
 }
 
 }  // namespace strata

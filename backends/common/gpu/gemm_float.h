@@ -13,8 +13,8 @@
 namespace strata {
 
 template <class Type, int Tokens>
-struct FloatColumns {
-  using Sums = TileSums<Tokens>;
+struct FloatGemm {
+  using Sums = GemmAccumulators<Tokens>;
   static constexpr int kTokens = Tokens, kRows = Sums::kRows, kThreads = Sums::kThreads, kMaxThreads = kThreads;
   static constexpr bool kSplitsWeights = !std::is_same_v<Type, BF16>;
   static constexpr int kStep = Tokens == ops::kTileTokens ? 32 : 64, kLine = kStep + 8;

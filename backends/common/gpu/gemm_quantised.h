@@ -24,8 +24,8 @@ STRATA_DEVICE Words<4> bfloat_octet(const Unit& unit, int octet) {
 }
 
 template <class Type, int Tokens>
-struct QuantisedColumns {
-  using Sums = TileSums<Tokens>;
+struct QuantisedGemm {
+  using Sums = GemmAccumulators<Tokens>;
   static constexpr int kTokens = Tokens, kRows = Sums::kRows, kThreads = Sums::kThreads;
   // More than are launched, which holds the compiler to few enough registers for four blocks to be resident.
   static constexpr int kMaxThreads = 512;

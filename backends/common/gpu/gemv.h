@@ -38,15 +38,15 @@ class RowTiles {
   int ends_[3];  // of each matrix's tiles
 };
 
-STRATA_DEVICE bool pulls_instead(Item item, const ops::Gemv& op) {
+STRATA_DEVICE bool fetches_instead(Item item, const ops::Gemv& op) {
   if (item.block_x() >= op.fetch.blocks) return false;
-  if (item.block_y() == 0) pull_misses(item, op.fetch, item.block_x());
+  if (item.block_y() == 0) fetch_misses(item, op.fetch, item.block_x());
   return true;
 }
 
 // A tile of one matrix, and up to Tokens inputs to multiply by it.
 template <int Tokens>
-struct Window {
+struct GemvTile {
   const uint8_t* matrix;
   int rows;  // of the whole matrix; the last tile may reach beyond them
   int first_row;
@@ -61,41 +61,41 @@ struct Window {
 };
 
 // `Rows` multiplies one tile. It gives kTokens and tile_rows, and awaits the previous kernel as late as it can.
-template <class Rows>
-struct ProductKernel {
+template <class Body>
+struct GemvKernel {
   static constexpr int kMaxThreads = 256;
-  static constexpr int kTokens = Rows::kTokens;
+  static constexpr int kTokens = Body::kTokens;
   ops::Gemv op;
-  Rows rows;
+  Body rows;
   RowTiles tiles;
-  int windows;
+  int batches;
   // Division takes tens of instructions and every thread would do it. This is exact for 2²⁰ pairs.
   static constexpr int kReciprocalBits = 40;
   uint64_t input_reciprocal = (uint64_t(1) << kReciprocalBits) / op.pairs_per_input + 1;
 
   STRATA_DEVICE void operator()(Item item) const {
     if (!op.prefetches || item.block_x() < op.fetch.blocks) item.await_previous_kernel();
-    if (pulls_instead(item, op)) return;
+    if (fetches_instead(item, op)) return;
 
     const auto [matrix, first_row, first_column] = tiles.find(op, item.block_x() - op.fetch.blocks);
-    Window<kTokens> tile{nullptr, matrix.rows, first_row, first_column};
-    for (int window = item.block_y(); window < windows; window += item.blocks_y()) {
-      if (!take_window(tile, matrix, window)) break;
+    GemvTile<kTokens> tile{nullptr, matrix.rows, first_row, first_column};
+    for (int batch = item.block_y(); batch < batches; batch += item.blocks_y()) {
+      if (!take_batch(tile, matrix, batch)) break;
       rows(item, op, tile);
     }
     item.await_previous_kernel();
   }
 
-  STRATA_DEVICE bool take_window(Window<kTokens>& tile, const ops::Matrix& matrix, int window) const {
+  STRATA_DEVICE bool take_batch(GemvTile<kTokens>& tile, const ops::Matrix& matrix, int batch) const {
     if (!op.groups.words) {
       tile.matrix = matrix.base;
-      tile.count = lesser(kTokens, op.tokens - window * kTokens);
+      tile.count = lesser(kTokens, op.tokens - batch * kTokens);
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t) tile.input[t] = tile.output[t] = window * kTokens + t;
+      for (int t = 0; t < kTokens; ++t) tile.input[t] = tile.output[t] = batch * kTokens + t;
       return true;
     }
     // The group is read before it is known to exist, so that both loads share one trip to memory.
-    const int32_t* group = op.groups.words + 1 + window * ops::kGroupWords;
+    const int32_t* group = op.groups.words + 1 + batch * ops::kGroupWords;
     tile.matrix = matrix.base + group[0] * matrix.slot_stride;
     tile.count = group[1];
 #pragma unroll
@@ -103,28 +103,28 @@ struct ProductKernel {
       tile.output[t] = group[2 + t];
       tile.input[t] = uint32_t(tile.output[t]) * input_reciprocal >> kReciprocalBits;
     }
-    return window < op.groups.words[0];
+    return batch < op.groups.words[0];
   }
 };
 
-template <class Rows>
-void launch_product(Queue& queue, const ops::Gemv& op, const Rows& rows, int local_bytes) {
+template <class Body>
+void launch_gemv(Queue& queue, const ops::Gemv& op, const Body& rows, int local_bytes) {
   // A prompt's wave has far fewer groups than it might, so blocks loop over them rather than start in vain.
-  constexpr int kMostWindowsAtOnce = 80;
+  constexpr int kMostBatchesAtOnce = 80;
   const RowTiles tiles(op, rows.tile_rows);
-  const int windows = op.groups.words ? op.groups.limit : divide_up(op.tokens, Rows::kTokens);
-  launch(queue, {op.fetch.blocks + tiles.count(), lesser(windows, kMostWindowsAtOnce), op.threads, local_bytes},
-         ProductKernel<Rows>{op, rows, tiles, windows});
+  const int batches = op.groups.words ? op.groups.limit : divide_up(op.tokens, Body::kTokens);
+  launch(queue, {op.fetch.blocks + tiles.count(), lesser(batches, kMostBatchesAtOnce), op.threads, local_bytes},
+         GemvKernel<Body>{op, rows, tiles, batches});
 }
 
 // Registers go by the number of accumulators, so narrow windows get kernels of their own. All sum in one order.
-template <template <class, int> class Rows, class Type>
-void launch_for_window(Queue& queue, const ops::Gemv& op) {
+template <template <class, int> class Body, class Type>
+void launch_gemv_for_batch(Queue& queue, const ops::Gemv& op) {
   const int tokens = op.groups.words ? op.groups.capacity : op.tokens;
-  if (tokens == 1) return Rows<Type, 1>::enqueue(queue, op);
-  if (tokens == 2) return Rows<Type, 2>::enqueue(queue, op);
-  if (tokens <= 4) return Rows<Type, 4>::enqueue(queue, op);
-  Rows<Type, ops::kMaxGemvTokens>::enqueue(queue, op);
+  if (tokens == 1) return Body<Type, 1>::enqueue(queue, op);
+  if (tokens == 2) return Body<Type, 2>::enqueue(queue, op);
+  if (tokens <= 4) return Body<Type, 4>::enqueue(queue, op);
+  Body<Type, ops::kMaxGemvTokens>::enqueue(queue, op);
 }
 
 }  // namespace strata

@@ -12,7 +12,7 @@ STRATA_DEVICE Words<4> load_run(const uint8_t* row, int first, int columns) {
   constexpr int kRun = 16 / Type::kBytes;
   if (columns % kRun == 0) return first < columns ? as<Words<4>>(row + first * Type::kBytes) : Words<4>{};
   Words<4> run{};
-  const auto* stored = reinterpret_cast<const typename Type::KvTensor*>(row) + first;
+  const auto* stored = reinterpret_cast<const typename Type::Stored*>(row) + first;
 #pragma unroll
   for (int i = 0; i < kRun; ++i)
     if (first + i < columns) run.word[i * Type::kBytes / 4] |= uint32_t(stored[i]) << i * Type::kBytes % 4 * 8;
@@ -25,7 +25,7 @@ STRATA_DEVICE float run_value(const Words<4>& run, int i) {
 }
 
 template <class Type, int Tokens>
-struct FloatRows {
+struct FloatGemv {
   static constexpr int kTokens = Tokens;
   static constexpr int kRun = 16 / Type::kBytes;  // weights in one load
   static constexpr int kInFlight = 4;
@@ -42,7 +42,7 @@ struct FloatRows {
     return sum;
   }
 
-  STRATA_DEVICE void operator()(Item item, const ops::Gemv& op, const Window<Tokens>& tile) const {
+  STRATA_DEVICE void operator()(Item item, const ops::Gemv& op, const GemvTile<Tokens>& tile) const {
     const int lane = item.thread() & (op.lanes - 1), row = tile.first_row + item.thread() / op.lanes;
     const int columns = op.input.width, stride = op.lanes * kRun;
     const uint8_t* weights = tile.matrix + int64_t(lesser(row, tile.rows - 1)) * row_bytes<Type>(columns);
@@ -76,7 +76,7 @@ struct FloatRows {
   }
 
   static void enqueue(Queue& queue, const ops::Gemv& op) {
-    launch_product(queue, op, FloatRows{op.threads / op.lanes}, Tokens * op.threads / kSubgroup * sizeof(float));
+    launch_gemv(queue, op, FloatGemv{op.threads / op.lanes}, Tokens * op.threads / kSubgroup * sizeof(float));
   }
 };
 

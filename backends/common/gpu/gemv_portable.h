@@ -7,7 +7,7 @@
 namespace strata {
 
 template <class Type>
-struct PortableRows {
+struct PortableGemv {
   static constexpr int kTokens = ops::kMaxGemvTokens;
   int tile_rows;
 
@@ -30,7 +30,7 @@ struct PortableRows {
     return sum;
   }
 
-  STRATA_DEVICE void operator()(Item item, const ops::Gemv& op, const Window<kTokens>& tile) const {
+  STRATA_DEVICE void operator()(Item item, const ops::Gemv& op, const GemvTile<kTokens>& tile) const {
     item.await_previous_kernel();
     const int row = tile.first_row + item.thread();
     if (row >= tile.rows) return;
@@ -39,7 +39,7 @@ struct PortableRows {
     for (int t = 0; t < tile.count; ++t) tile.store(op, t, row, dot(weights, op.input, tile.input[t]));
   }
 
-  static void enqueue(Queue& queue, const ops::Gemv& op) { launch_product(queue, op, PortableRows{op.threads}, 0); }
+  static void enqueue(Queue& queue, const ops::Gemv& op) { launch_gemv(queue, op, PortableGemv{op.threads}, 0); }
 };
 
 }  // namespace strata

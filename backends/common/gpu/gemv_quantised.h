@@ -10,7 +10,7 @@
 namespace strata {
 
 template <class Type, int Tokens>
-struct QuantisedRows {
+struct QuantisedGemv {
   static constexpr int kTokens = Tokens, kRows = 2;
   static constexpr int kMostSteps = 5;  // units that a lane stages at a time; longer rows go in several pieces
   static constexpr int kAlignment = kBlockAlignment<Type>;
@@ -37,7 +37,7 @@ struct QuantisedRows {
     }
   }
 
-  STRATA_DEVICE void operator()(Item item, const ops::Gemv& op, const Window<Tokens>& tile) const {
+  STRATA_DEVICE void operator()(Item item, const ops::Gemv& op, const GemvTile<Tokens>& tile) const {
     const uint32_t subgroup = uint32_t(item.thread()) / kSubgroup, lane = item.thread() & (op.lanes - 1);
     const int first_row = tile.first_row + subgroup * subgroup_rows;
     const int own_row = (uint32_t(item.thread()) % kSubgroup >> lane_bits) * kRows;  // among the sub-group's
@@ -100,7 +100,7 @@ struct QuantisedRows {
     const int units = op.input.width / kUnitWeights, stride = unit_bytes<Type>(units),
               subgroups = op.threads / kSubgroup;
     const int subgroup_rows = kSubgroup / op.lanes * kRows;
-    QuantisedRows rows{subgroups * subgroup_rows, subgroup_rows, __builtin_ctz(op.lanes), units, stride};
+    QuantisedGemv rows{subgroups * subgroup_rows, subgroup_rows, __builtin_ctz(op.lanes), units, stride};
     int steps = kMostSteps;
     do {
       rows.piece = lesser(steps * op.lanes, units);
@@ -108,7 +108,7 @@ struct QuantisedRows {
       rows.pitch = rows.piece == units ? stride : round_up(unit_bytes<Type>(rows.piece) + 16, 16) + stride % 16;
       rows.room = round_up(subgroup_rows * rows.pitch + kStagingSlack<Type>, 16);
     } while (subgroups * rows.room > kMaxLocalBytes && --steps);
-    launch_product(queue, op, rows, subgroups * rows.room);
+    launch_gemv(queue, op, rows, subgroups * rows.room);
   }
 };
 

@@ -12,7 +12,7 @@ namespace strata {
 
 // A block's 128 tokens by 128 rows. Each step's columns arrive while those of the step before are multiplied.
 template <class Type>
-struct GatedTile {
+struct HyperTile {
   using Tile = Tiles<true>;
   static constexpr int kSide = 128, kStep = 32, kRuns = kStep / 8;
   static constexpr int kLine = kStep + 8;  // the padding puts a tile's rows in different banks
@@ -98,27 +98,26 @@ struct GatedTile {
 };
 
 template <class Type>
-struct TileGatedDownKernel {
-  using Block = GatedTile<Type>;
+struct HyperDownGemmKernel {
+  using Block = HyperTile<Type>;
   static constexpr int kMaxThreads = 512;  // more than are launched, which leaves registers for a second block
   ops::HyperDownGemm op;
 
   STRATA_DEVICE void operator()(Item item) const {
     item.await_previous_kernel();
-    const ops::HyperState& streams = op.hyper;
-    const int slices = slices_of(streams), slice = item.block_x() % slices, start = slice * ops::kHyperSlice;
+    const ops::HyperState& hyper = op.hyper;
+    const int slices = slices_of(hyper), slice = item.block_x() % slices, start = slice * ops::kHyperSlice;
     const int first = item.block_x() / slices * Block::kSide, rows = op.matrices[0].rows + op.matrices[1].rows - first;
-    const size_t bytes = row_bytes<Type>(op.input.width), stride = streams.rank + streams.count;
+    const size_t bytes = row_bytes<Type>(op.input.width), stride = hyper.rank + hyper.count;
     const auto weights_of = [&](int line) {
       const int row = first + line, beyond = row - op.matrices[0].rows;
       return beyond < 0 ? op.matrices[0].base + row * bytes : op.matrices[1].base + beyond * bytes;
     };
     Block block;
-    block.add(item, op.input, streams.tokens, weights_of, rows, start,
-              lesser(start + ops::kHyperSlice, op.input.width));
+    block.add(item, op.input, hyper.tokens, weights_of, rows, start, lesser(start + ops::kHyperSlice, op.input.width));
 
-    const int tokens = streams.tokens - item.block_y() * Block::kSide, token_stride = slices * stride;
-    float* const out = streams.partials + (size_t(item.block_y()) * Block::kSide * slices + slice) * stride + first;
+    const int tokens = hyper.tokens - item.block_y() * Block::kSide, token_stride = slices * stride;
+    float* const out = hyper.partials + (size_t(item.block_y()) * Block::kSide * slices + slice) * stride + first;
     block.for_each(item, [&](float sum, int token, int row) {
       if (token < tokens && row < rows) out[token * token_stride + row] = sum;
     });
@@ -127,14 +126,14 @@ struct TileGatedDownKernel {
   static void enqueue(Queue& queue, const ops::HyperDownGemm& op) {
     const int blocks = divide_up(op.matrices[0].rows + op.matrices[1].rows, Block::kSide) * slices_of(op.hyper);
     launch(queue, {blocks, divide_up(op.hyper.tokens, Block::kSide), Block::kThreads, 2 * sizeof(typename Block::Step)},
-           TileGatedDownKernel{op});
+           HyperDownGemmKernel{op});
   }
 };
 
 // A block's rows are every stream's for one block of activations.
 template <class Type>
-struct TileGatedUpKernel {
-  using Block = GatedTile<Type>;
+struct HyperUpGemmKernel {
+  using Block = HyperTile<Type>;
   static constexpr int kMaxThreads = 512, kElements = ops::kActivationBlock;
   using Gates = uint16_t[Block::kSide][Block::kSide + 8];
   static_assert(ops::kTileStreams * kElements == Block::kSide && sizeof(Gates) <= 2 * sizeof(typename Block::Step));
@@ -153,21 +152,21 @@ struct TileGatedUpKernel {
     Gates& gates = as<Gates>(item.local_memory());
     block.for_each(item, [&](float sum, int token, int row) { gates[token][row] = to_half(sum); });
 
-    constexpr int kAtOnce = Block::kThreads / kQuadsInBlock, kTurns = Block::kSide / kAtOnce;
+    constexpr int kAtOnce = Block::kThreads / kQuadsInBlock, kPasses = Block::kSide / kAtOnce;
     const int own = item.thread() / kQuadsInBlock, at = item.thread() % kQuadsInBlock * 4;
-    Words<2> normalised[kTurns][ops::kTileStreams];
+    Words<2> normalised[kPasses][ops::kTileStreams];
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const uint16_t* const row = rounded_row(op.normalised, lesser(start + own + turn * kAtOnce, tokens - 1));
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint16_t* const row = rounded_row(op.normalised, lesser(start + own + pass * kAtOnce, tokens - 1));
 #pragma unroll
       for (int stream = 0; stream < ops::kTileStreams; ++stream)
-        normalised[turn][stream] = stream < count ? as<Words<2>>(row + stream * hidden + first + at) : Words<2>{};
+        normalised[pass][stream] = stream < count ? as<Words<2>>(row + stream * hidden + first + at) : Words<2>{};
     }
     item.barrier();
 
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const int token = own + turn * kAtOnce;
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int token = own + pass * kAtOnce;
       Quad sum{};
 #pragma unroll
       for (int stream = 0; stream < ops::kTileStreams; ++stream) {
@@ -175,7 +174,7 @@ struct TileGatedUpKernel {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           sum.at[i] = multiply_add(sigmoid(from_half(gate[i / 2] >> i % 2 * 16)),
-                                   BF16::value(normalised[turn][stream][i / 2] >> i % 2 * 16), sum.at[i]);
+                                   BF16::value(normalised[pass][stream][i / 2] >> i % 2 * 16), sum.at[i]);
       }
       store_activations(item, op.out, start + token, (first + at) / 4, scaled(1 / float(count), sum),
                         start + token < tokens);
@@ -185,7 +184,7 @@ struct TileGatedUpKernel {
   static void enqueue(Queue& queue, const ops::HyperUpGemm& op) {
     const int blocks = op.hyper.hidden / kElements;
     launch(queue, {blocks, divide_up(op.hyper.tokens, Block::kSide), Block::kThreads, 2 * sizeof(typename Block::Step)},
-           TileGatedUpKernel{op});
+           HyperUpGemmKernel{op});
   }
 };
 

@@ -8,8 +8,8 @@
 
 namespace strata {
 
-constexpr int slices_of(const ops::HyperState& streams) {
-  return divide_up(streams.count * streams.hidden, ops::kHyperSlice);
+constexpr int slices_of(const ops::HyperState& hyper) {
+  return divide_up(hyper.count * hyper.hidden, ops::kHyperSlice);
 }
 
 template <class Type>
@@ -22,15 +22,15 @@ STRATA_DEVICE float add_octet(float sum, const Octet<Type>& weights, const float
 
 // A few hundred long rows would occupy only a few dozen blocks, so the columns are sliced as well.
 template <class Type, int Accumulators, bool Staged>
-struct GatedDownKernel {
+struct HyperDownKernel {
   static constexpr int kMaxThreads = 128, kLanes = 16, kRows = kMaxThreads / kLanes;
   static constexpr int kTileOctets = 5, kTileColumns = kTileOctets * kLanes * 8;
   static constexpr int kTiles = ops::kHyperSlice / kTileColumns;
   ops::HyperDown op;
 
   STRATA_DEVICE void operator()(Item item) const {
-    const ops::HyperState& streams = op.hyper;
-    const int columns = streams.count * streams.hidden, start = item.block_y() * ops::kHyperSlice;
+    const ops::HyperState& hyper = op.hyper;
+    const int columns = hyper.count * hyper.hidden, start = item.block_y() * ops::kHyperSlice;
     const int lane = item.thread() % kLanes, row = item.block_x() * kRows + item.thread() / kLanes;
     const int rows = op.matrices[0].rows + op.matrices[1].rows, beyond = lesser(row, rows - 1) - op.matrices[0].rows;
     const uint8_t* const weights =
@@ -47,13 +47,13 @@ struct GatedDownKernel {
 
     // Columns beyond the end have weights of zero, and read the last that exist.
     const auto input = [&](int token, int column) {
-      return streams.normalised + size_t(token) * columns + lesser(start + column, columns - 8 + column % 8);
+      return hyper.normalised + size_t(token) * columns + lesser(start + column, columns - 8 + column % 8);
     };
     const auto staged = [&](int tile, int token) {
-      return &as<float>(item.local_memory()) + (tile % 2 * streams.tokens + token) * kTileColumns;
+      return &as<float>(item.local_memory()) + (tile % 2 * hyper.tokens + token) * kTileColumns;
     };
     const auto stage = [&](int tile) {
-      for (int t = 0; t < streams.tokens; ++t)
+      for (int t = 0; t < hyper.tokens; ++t)
         for (int at = 4 * item.thread(); at < kTileColumns; at += 4 * kMaxThreads)
           item.stage(staged(tile, t) + at, input(t, tile * kTileColumns + at));
     };
@@ -69,7 +69,7 @@ struct GatedDownKernel {
       }
 #pragma unroll
       for (int t = 0; t < Accumulators; ++t) {
-        if (t > 0 && t >= streams.tokens) break;
+        if (t > 0 && t >= hyper.tokens) break;
 #pragma unroll
         for (int i = 0; i < kTileOctets; ++i) {
           const int at = (i * kLanes + lane) * 8;
@@ -81,23 +81,23 @@ struct GatedDownKernel {
 
 #pragma unroll
     for (int t = 0; t < Accumulators; ++t) {
-      if (t >= streams.tokens) break;
+      if (t >= hyper.tokens) break;
       const float sum = sum_lanes(item, sums[t], kLanes);
-      const int partial = (t * item.blocks_y() + item.block_y()) * (streams.rank + streams.count) + op.first + row;
-      if (lane == 0 && row < rows) streams.partials[partial] = sum;
+      const int partial = (t * item.blocks_y() + item.block_y()) * (hyper.rank + hyper.count) + op.first + row;
+      if (lane == 0 && row < rows) hyper.partials[partial] = sum;
     }
   }
 
   static void enqueue(Queue& queue, const ops::HyperDown& op) {
     const int blocks = divide_up(op.matrices[0].rows + op.matrices[1].rows, kRows);
     const int local_bytes = Staged ? 2 * op.hyper.tokens * kTileColumns * 4 : 0;
-    launch(queue, {blocks, slices_of(op.hyper), kMaxThreads, local_bytes}, GatedDownKernel{op});
+    launch(queue, {blocks, slices_of(op.hyper), kMaxThreads, local_bytes}, HyperDownKernel{op});
   }
 };
 
 // A block holds every stream's row for a few elements, so it can take their mean by itself.
 template <class Type>
-struct GatedUpKernel {
+struct HyperUpKernel {
   static constexpr int kLanes = 8, kElements = 8;  // threads to a row, and rows to a stream
   static constexpr int kMaxThreads = kLanes * kElements * ops::kMaxStreams;
   static constexpr int kEarlyOctets = 5;  // all of a row of rank 320
@@ -113,13 +113,13 @@ struct GatedUpKernel {
   }
 
   STRATA_DEVICE void operator()(Item item) const {
-    const ops::HyperState& streams = op.hyper;
-    const int rank = streams.rank, teams = streams.count * kElements;
-    const int lane = item.thread() % kLanes, team = item.thread() / kLanes;
-    const int row = team / kElements * streams.hidden + item.block_x() * kElements + team % kElements;
+    const ops::HyperState& hyper = op.hyper;
+    const int rank = hyper.rank, block_rows = hyper.count * kElements;
+    const int lane = item.thread() % kLanes, block_row = item.thread() / kLanes;
+    const int row = block_row / kElements * hyper.hidden + item.block_x() * kElements + block_row % kElements;
     const uint8_t* const weights = op.weights + size_t(row) * row_bytes<Type>(rank);
     float* const low = &as<float>(item.local_memory());  // [tokens, rank]
-    float* const gated = low + streams.tokens * rank;    // [tokens, teams]
+    float* const gated = low + hyper.tokens * rank;      // [tokens, teams]
 
     Octet<Type> early[kEarlyOctets];
 #pragma unroll
@@ -130,14 +130,13 @@ struct GatedUpKernel {
     item.await_previous_kernel();
 
     // There are as many lanes as there can be tokens, and lane t finishes token t.
-    const float own =
-        streams.normalised[size_t(lesser(lane, streams.tokens - 1)) * streams.count * streams.hidden + row];
-    for (int i = item.thread(); i < streams.tokens * rank; i += item.threads()) {
+    const float own = hyper.normalised[size_t(lesser(lane, hyper.tokens - 1)) * hyper.count * hyper.hidden + row];
+    for (int i = item.thread(); i < hyper.tokens * rank; i += item.threads()) {
       low[i] = silu(reduced(i / rank, i % rank));
     }
     item.barrier();
 
-    for (int t = 0; t < streams.tokens; ++t) {
+    for (int t = 0; t < hyper.tokens; ++t) {
       float sum = 0;
 #pragma unroll
       for (int i = 0; i < kEarlyOctets; ++i)
@@ -146,32 +145,32 @@ struct GatedUpKernel {
       for (int first = (kEarlyOctets * kLanes + lane) * 8; first < rank; first += kLanes * 8)
         sum = add_octet(sum, Octet<Type>::load(weights, first), low + t * rank + first);
       sum = sum_lanes(item, sum, kLanes);
-      if (lane == t) gated[t * teams + team] = sigmoid(sum) * own;
+      if (lane == t) gated[t * block_rows + block_row] = sigmoid(sum) * own;
     }
     item.barrier();
 
-    if (const int t = item.thread() / kElements, element = item.thread() % kElements; t < streams.tokens) {
+    if (const int t = item.thread() / kElements, element = item.thread() % kElements; t < hyper.tokens) {
       float sum = 0;
-      for (int stream = 0; stream < streams.count; ++stream) sum += gated[t * teams + stream * kElements + element];
-      op.out[size_t(t) * streams.hidden + item.block_x() * kElements + element] = sum / float(streams.count);
+      for (int stream = 0; stream < hyper.count; ++stream) sum += gated[t * block_rows + stream * kElements + element];
+      op.out[size_t(t) * hyper.hidden + item.block_x() * kElements + element] = sum / float(hyper.count);
     }
-    if (const int i = item.thread(); op.injection && item.block_x() == 0 && i < streams.tokens * streams.count)
-      op.injection[i] = 2 * sigmoid(reduced(i / streams.count, rank + i % streams.count));
+    if (const int i = item.thread(); op.injection && item.block_x() == 0 && i < hyper.tokens * hyper.count)
+      op.injection[i] = 2 * sigmoid(reduced(i / hyper.count, rank + i % hyper.count));
   }
 
   static void enqueue(Queue& queue, const ops::HyperUp& op) {
-    const ops::HyperState& streams = op.hyper;
-    const int teams = streams.count * kElements, local_bytes = streams.tokens * (streams.rank + teams) * 4;
-    launch(queue, {streams.hidden / kElements, 1, teams * kLanes, local_bytes}, GatedUpKernel{op});
+    const ops::HyperState& hyper = op.hyper;
+    const int block_rows = hyper.count * kElements, local_bytes = hyper.tokens * (hyper.rank + block_rows) * 4;
+    launch(queue, {hyper.hidden / kElements, 1, block_rows * kLanes, local_bytes}, HyperUpKernel{op});
   }
 };
 
 template <class Type>
-void gated_down(Queue& queue, const ops::HyperDown& op) {
+void hyper_down(Queue& queue, const ops::HyperDown& op) {
   if (op.accumulators == 4)
-    (op.staged ? GatedDownKernel<Type, 4, true>::enqueue : GatedDownKernel<Type, 4, false>::enqueue)(queue, op);
+    (op.staged ? HyperDownKernel<Type, 4, true>::enqueue : HyperDownKernel<Type, 4, false>::enqueue)(queue, op);
   else
-    (op.staged ? GatedDownKernel<Type, 8, true>::enqueue : GatedDownKernel<Type, 8, false>::enqueue)(queue, op);
+    (op.staged ? HyperDownKernel<Type, 8, true>::enqueue : HyperDownKernel<Type, 8, false>::enqueue)(queue, op);
 }
 
 }  // namespace strata

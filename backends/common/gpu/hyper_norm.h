@@ -7,13 +7,13 @@
 
 namespace strata {
 
-struct GatedNormKernel {
+struct HyperNormKernel {
   static constexpr int kMaxThreads = 512;
   static constexpr int kPartials = kMaxThreads / kSubgroup, kInFlight = 2;  // quads that a thread loads together
   ops::HyperNorm op;
 
   // Returns this thread's share of the sum of squares.
-  STRATA_DEVICE float write_and_weigh(Item item, size_t token, size_t row, Quad* gained) const {
+  STRATA_DEVICE float update_stream(Item item, size_t token, size_t row, Quad* weighted) const {
     const int quads = op.hyper.hidden / 4;
     Quad* const state = &as<Quad>(op.state) + row * quads;
     const float injection = op.output && op.injection ? op.injection[row] : 1;
@@ -31,7 +31,7 @@ struct GatedNormKernel {
         const int quad = first + i * item.threads();
         if (quad >= quads) continue;
         if (op.output) add_scaled(values[i], injection, outputs[i]), state[quad] = values[i];
-        if (op.norm_weight) weigh(values[i], gained[quad], squares);
+        if (op.norm_weight) norm_first_pass(values[i], weighted[quad], squares);
       }
     }
     return squares;
@@ -39,18 +39,18 @@ struct GatedNormKernel {
 
   STRATA_DEVICE void operator()(Item item) const {
     const int token = item.block_y(), hidden = op.hyper.hidden, quads = hidden / 4;
-    Quad* const gained = &as<Quad>(item.local_memory());  // [quads]; a thread touches only its own
+    Quad* const weighted = &as<Quad>(item.local_memory());  // [quads]; a thread touches only its own
 
     for (int stream = item.block_x(); stream < (op.split ? item.block_x() + 1 : op.hyper.count); ++stream) {
       const size_t row = size_t(token) * op.hyper.count + stream;
       for (int quad = item.thread(); op.norm_weight && quad < quads; quad += item.threads())
-        item.stage(gained + quad, op.norm_weight + stream * hidden + 4 * quad);
+        item.stage(weighted + quad, op.norm_weight + stream * hidden + 4 * quad);
       item.await_previous_kernel();
       item.await_staged();
-      const float own = sum_lanes(item, write_and_weigh(item, token, row, gained));
+      const float own = sum_lanes(item, update_stream(item, token, row, weighted));
       if (!op.norm_weight) continue;
 
-      float* const partials = &as<float>(gained + quads) + stream * kPartials;
+      float* const partials = &as<float>(weighted + quads) + stream * kPartials;
       if (item.thread() % kSubgroup == 0) partials[item.thread() / kSubgroup] = own;
       item.barrier();
       float squares = 0;
@@ -58,7 +58,7 @@ struct GatedNormKernel {
       const float inverse = 1 / square_root(squares / float(hidden) + op.epsilon);
       for (int first = 0; first < quads; first += item.threads()) {
         const int quad = first + item.thread();
-        const Quad normalised = quad < quads ? scaled(inverse, gained[quad]) : Quad{};
+        const Quad normalised = quad < quads ? scaled(inverse, weighted[quad]) : Quad{};
         if (op.forms.width)
           store_activations(item, op.forms, token, stream * quads + quad, normalised, quad < quads);
         else if (quad < quads)
@@ -70,11 +70,11 @@ struct GatedNormKernel {
   static void enqueue(Queue& queue, const ops::HyperNorm& op) {
     const int threads = lesser(kMaxThreads, round_up(divide_up(op.hyper.hidden / 4, kInFlight), kSubgroup));
     const int local_bytes = (op.hyper.hidden + op.hyper.count * kPartials) * 4;
-    launch(queue, {op.split ? op.hyper.count : 1, op.hyper.tokens, threads, local_bytes}, GatedNormKernel{op});
+    launch(queue, {op.split ? op.hyper.count : 1, op.hyper.tokens, threads, local_bytes}, HyperNormKernel{op});
   }
 };
 
-struct GatedMeanKernel {
+struct HyperMeanKernel {
   static constexpr int kMaxThreads = 128;
   ops::HyperMean op;
 
@@ -96,7 +96,7 @@ struct GatedMeanKernel {
 
   static void enqueue(Queue& queue, const ops::HyperMean& op) {
     launch(queue, {divide_up(blocks_of(op.out) * kQuadsInBlock, kMaxThreads), op.hyper.tokens, kMaxThreads},
-           GatedMeanKernel{op});
+           HyperMeanKernel{op});
   }
 };
 

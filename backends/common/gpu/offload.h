@@ -11,13 +11,13 @@ STRATA_DEVICE void copy_floats(float* target, const float* source, int count, in
 }
 
 // The first block posts, so that the host starts no later than the link does. The others pull.
-struct DelegateKernel {
+struct OffloadSubmitKernel {
   static constexpr int kMaxThreads = 256;
   ops::OffloadSubmit op;
 
   STRATA_DEVICE void operator()(Item item) const {
     item.await_previous_kernel();
-    if (item.block_x() > 0) return pull_misses(item, op.misses, item.block_x() - 1);
+    if (item.block_x() > 0) return fetch_misses(item, op.misses, item.block_x() - 1);
     const uint32_t rung = op.own_bell[ops::kRung] + 1;
     const bool offloads = op.job.summary[ops::kAmount];
     const int to_stage = op.posted_misses ? op.misses.words[0] : 0;
@@ -37,7 +37,7 @@ struct DelegateKernel {
   }
 
   static void enqueue(Queue& queue, const ops::OffloadSubmit& op) {
-    launch(queue, {1 + op.misses.blocks, 1, kMaxThreads}, DelegateKernel{op});
+    launch(queue, {1 + op.misses.blocks, 1, kMaxThreads}, OffloadSubmitKernel{op});
   }
 };
 
@@ -49,9 +49,9 @@ struct FetchStagedKernel {
   STRATA_DEVICE void await_piece(int index) const {
     if (op.own_bell[ops::kTimedOut]) return;
     const uint32_t job = op.own_bell[ops::kRung];
-    for (int looks = 0; looks < op.timeout; ++looks) {
+    for (int polls = 0; polls < op.timeout; ++polls) {
       if (watch_host(op.staging.flags + index) == job) return;
-      if (looks == op.late_after) signal_host(op.bell + ops::kWasLate, 1);
+      if (polls == op.late_after) signal_host(op.bell + ops::kWasLate, 1);
     }
     op.bell[ops::kTimedOut] = op.own_bell[ops::kTimedOut] = 1;
   }
@@ -75,16 +75,16 @@ struct FetchStagedKernel {
 };
 
 // A block for each pair. It waits for the host alone, and not for ever.
-struct CollectKernel {
+struct OffloadWaitKernel {
   static constexpr int kMaxThreads = 256;
   ops::OffloadWait op;
 
   STRATA_DEVICE void await_answer() const {
     if (op.own_bell[ops::kTimedOut]) return;
     const uint32_t rung = op.own_bell[ops::kRung];
-    for (int looks = 0; looks < op.timeout; ++looks) {
+    for (int polls = 0; polls < op.timeout; ++polls) {
       if (watch_host(op.bell + ops::kAnswered) == rung) return;
-      if (op.fraction && looks == op.late_after) *op.fraction = 0, signal_host(op.bell + ops::kWasLate, 1);
+      if (op.fraction && polls == op.late_after) *op.fraction = 0, signal_host(op.bell + ops::kWasLate, 1);
     }
     op.bell[ops::kTimedOut] = op.own_bell[ops::kTimedOut] = 1;
   }
@@ -106,7 +106,7 @@ struct CollectKernel {
   }
 
   static void enqueue(Queue& queue, const ops::OffloadWait& op) {
-    launch(queue, {op.own.pairs, 1, kMaxThreads}, CollectKernel{op});
+    launch(queue, {op.own.pairs, 1, kMaxThreads}, OffloadWaitKernel{op});
   }
 };
 

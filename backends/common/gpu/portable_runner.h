@@ -6,7 +6,7 @@
 
 namespace strata {
 
-struct BlockTeam {
+struct BlockThreads {
   static constexpr int kLanes = 128;
   Item item;
 
@@ -18,7 +18,7 @@ struct BlockTeam {
     return total;
   }
 
-  STRATA_DEVICE float sum_before(float value) const {
+  STRATA_DEVICE float prefix_sum(float value) const {
     float* const values = &as<float>(item.local_memory());
     values[lane()] = value;
     item.barrier();
@@ -28,21 +28,21 @@ struct BlockTeam {
     return total;
   }
 
-  STRATA_DEVICE void offer(uint64_t* place, uint64_t word) const { *place = word; }  // a GPU stores it whole
+  STRATA_DEVICE void store_relaxed(uint64_t* place, uint64_t word) const { *place = word; }  // a GPU stores it whole
 };
 
 template <class Op>
-struct TeamKernel {
-  static constexpr int kMaxThreads = BlockTeam::kLanes;
+struct PortableKernel {
+  static constexpr int kMaxThreads = BlockThreads::kLanes;
   Op op;
 
   STRATA_DEVICE void operator()(Item item) const {
     item.await_previous_kernel();
-    perform(op, BlockTeam{item}, item.block_x());
+    perform(op, BlockThreads{item}, item.block_x());
   }
 
   static void enqueue(Queue& queue, const Op& op) {
-    launch(queue, {task_count(op), 1, kMaxThreads, kMaxThreads * sizeof(float)}, TeamKernel{op});
+    launch(queue, {task_count(op), 1, kMaxThreads, kMaxThreads * sizeof(float)}, PortableKernel{op});
   }
 };
 

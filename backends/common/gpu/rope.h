@@ -6,7 +6,7 @@
 
 namespace strata {
 
-struct RotateKernel {
+struct RopeKernel {
   static constexpr int kMaxThreads = 128;
   static constexpr int kHeadsInBlock = kMaxThreads / kSubgroup;
   static constexpr int kLanePairs = ops::kMaxHeadSize / 2 / kSubgroup;
@@ -17,29 +17,32 @@ struct RotateKernel {
   };
 
   STRATA_DEVICE void operator()(Item item) const {
-    const ops::KvCache& memory = op.kv;
-    const int size = memory.head_size, lane = item.thread() % kSubgroup, all_heads = op.heads + 2 * memory.kv_heads;
+    const ops::KvCache& kv = op.kv;
+    const int size = kv.head_size, lane = item.thread() % kSubgroup, all_heads = op.heads + 2 * kv.kv_heads;
     const int token = item.block_y(), position = *op.position + token;
     const int head = item.block_x() * kHeadsInBlock + item.thread() / kSubgroup;
-    const bool is_query = head < op.heads, is_value = head >= op.heads + memory.kv_heads;
+    const bool is_query = head < op.heads, is_value = head >= op.heads + kv.kv_heads;
     const int pairs = head < all_heads ? size / 2 : 0;
-    const int turning = (size - op.unrotated) / 2;
-    const float* const gain = is_query ? op.query_norm : is_value ? nullptr : op.key_norm;
+    const int rotary_pairs = (size - op.unrotated) / 2;
+    const float* const norm_weight = is_query ? op.query_norm : is_value ? nullptr : op.key_norm;
 
     // Elements that do not turn are paired too, and turned by nothing.
-    const auto first_of = [&](int pair) { return op.interleaved ? 2 * pair : pair < turning ? pair : pair + turning; };
+    const auto first_of = [&](int pair) {
+      return op.interleaved ? 2 * pair : pair < rotary_pairs ? pair : pair + rotary_pairs;
+    };
     const auto second_of = [&](int pair) {
-      return first_of(pair) + (op.interleaved ? 1 : pair < turning ? turning : op.unrotated / 2);
+      return first_of(pair) + (op.interleaved ? 1 : pair < rotary_pairs ? rotary_pairs : op.unrotated / 2);
     };
     const auto load = [&](const float* from, int pair) { return Pair{from[first_of(pair)], from[second_of(pair)]}; };
 
-    Pair turns[kLanePairs], gains[kLanePairs], x[kLanePairs];
+    Pair cos_sin[kLanePairs], norm_weights[kLanePairs], x[kLanePairs];
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
       const int pair = lane + i * kSubgroup;
-      turns[i] =
-          pair < turning && !is_value ? as<Pair>(op.cos_sin + 2 * (size_t(position) * turning + pair)) : Pair{1, 0};
-      gains[i] = pair < pairs && gain ? load(gain, pair) : Pair{1, 1};
+      cos_sin[i] = pair < rotary_pairs && !is_value
+                       ? as<Pair>(op.cos_sin + 2 * (size_t(position) * rotary_pairs + pair))
+                       : Pair{1, 0};
+      norm_weights[i] = pair < pairs && norm_weight ? load(norm_weight, pair) : Pair{1, 1};
       x[i] = pair < pairs && op.biases ? load(op.biases + head * size, pair) : Pair{};
     }
     item.await_previous_kernel();
@@ -55,26 +58,26 @@ struct RotateKernel {
 #pragma unroll
     for (const Pair& pair : x) squares += multiply_add(pair.first, pair.first, pair.second * pair.second);
     squares = sum_lanes(item, squares);
-    const float inverse = gain ? 1 / square_root(squares / float(size) + op.epsilon) : 1;
+    const float inverse = norm_weight ? 1 / square_root(squares / float(size) + op.epsilon) : 1;
 
-    const int kv_head = head - op.heads - (is_value ? memory.kv_heads : 0);
-    const int64_t stored_at = (int64_t(kv_head) * memory.capacity + position) * size;
-    const ops::KvTensor stored = is_value ? memory.values : memory.keys;
+    const int kv_head = head - op.heads - (is_value ? kv.kv_heads : 0);
+    const int64_t stored_at = (int64_t(kv_head) * kv.capacity + position) * size;
+    const ops::KvTensor stored = is_value ? kv.values : kv.keys;
     float* const unrounded = &as<float>(item.local_memory()) + item.thread() / kSubgroup * size;
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
       if (lane + i * kSubgroup >= pairs) break;
       const int first = first_of(lane + i * kSubgroup), second = second_of(lane + i * kSubgroup);
-      const float a = x[i].first * inverse * gains[i].first, b = x[i].second * inverse * gains[i].second;
-      const float cosine = turns[i].first, sine = turns[i].second;
-      const Pair turned{multiply_add(a, cosine, -b * sine), multiply_add(a, sine, b * cosine)};
+      const float a = x[i].first * inverse * norm_weights[i].first, b = x[i].second * inverse * norm_weights[i].second;
+      const float cosine = cos_sin[i].first, sine = cos_sin[i].second;
+      const Pair rotated{multiply_add(a, cosine, -b * sine), multiply_add(a, sine, b * cosine)};
       if (is_query) {
-        row[first] = turned.first, row[second] = turned.second;
+        row[first] = rotated.first, row[second] = rotated.second;
       } else if (stored.scales) {
-        unrounded[first] = turned.first, unrounded[second] = turned.second;
+        unrounded[first] = rotated.first, unrounded[second] = rotated.second;
       } else {
         uint16_t* const halves = &as<uint16_t>(stored.elements) + stored_at;
-        halves[first] = to_half(turned.first), halves[second] = to_half(turned.second);
+        halves[first] = to_half(rotated.first), halves[second] = to_half(rotated.second);
       }
     }
 
@@ -90,7 +93,7 @@ struct RotateKernel {
   static void enqueue(Queue& queue, const ops::Rope& op) {
     const int blocks = divide_up(op.heads + 2 * op.kv.kv_heads, kHeadsInBlock);
     launch(queue, {blocks, op.tokens, kMaxThreads, op.kv.keys.scales ? kHeadsInBlock * op.kv.head_size * 4 : 0},
-           RotateKernel{op});
+           RopeKernel{op});
   }
 };
 

@@ -31,7 +31,7 @@ struct Bucket {
   }
 };
 
-struct SortKernel {
+struct SortByExpertKernel {
   static constexpr int kMaxThreads = 256;
   ops::SortByExpert op;
 
@@ -70,7 +70,7 @@ struct SortKernel {
   }
 
   static void enqueue(Queue& queue, const ops::SortByExpert& op) {
-    launch(queue, {1, 1, kMaxThreads, int(sizeof(Tally) + op.experts * sizeof(Bucket))}, SortKernel{op});
+    launch(queue, {1, 1, kMaxThreads, int(sizeof(Tally) + op.experts * sizeof(Bucket))}, SortByExpertKernel{op});
   }
 };
 

@@ -7,8 +7,8 @@
 
 namespace strata {
 
-struct RouteKernel {
-  static constexpr int kMaxThreads = 256, kTeams = 64, kTeamLanes = kMaxThreads / kTeams;
+struct TopKKernel {
+  static constexpr int kMaxThreads = 256, kParts = 64, kPartLanes = kMaxThreads / kParts;
   ops::TopK op;
 
   // Unsigned integers in the order of the floats, with NaN at 0 and the two zeros equal.
@@ -18,8 +18,8 @@ struct RouteKernel {
   }
 
   // Local memory. A Candidate for each expert follows it, and then the top_k logits.
-  struct Heats {
-    uint32_t greatest[kTeams];
+  struct Shortlist {
+    uint32_t greatest[kParts];
     uint32_t floor;
     int candidates;
   };
@@ -31,34 +31,35 @@ struct RouteKernel {
 
   STRATA_DEVICE void operator()(Item item) const {
     const size_t token = item.block_x();
-    Heats& heats = as<Heats>(item.local_memory());
-    Candidate* const candidates = &as<Candidate>(&heats + 1);
+    Shortlist& shortlist = as<Shortlist>(item.local_memory());
+    Candidate* const candidates = &as<Candidate>(&shortlist + 1);
     float* const chosen = &as<float>(candidates + op.experts);
     const auto logit = [&](int e) { return op.logits[token * op.experts + e] + (op.biases ? op.biases[e] : 0); };
-    const int team = item.thread() / kTeamLanes, lane = item.thread() % kTeamLanes;
+    const int part = item.thread() / kPartLanes, lane = item.thread() % kPartLanes;
 
     item.await_previous_kernel();
     uint32_t own = 0;
     for (int e = item.thread(); e < op.experts; e += kMaxThreads) own = greater(own, ordered(logit(e)));
-    const uint32_t greatest = max_words(item, own, kTeamLanes);
-    if (lane == 0) heats.greatest[team] = greatest;
-    if (item.thread() == 0) heats.floor = heats.candidates = 0;
+    const uint32_t greatest = max_words(item, own, kPartLanes);
+    if (lane == 0) shortlist.greatest[part] = greatest;
+    if (item.thread() == 0) shortlist.floor = shortlist.candidates = 0;
     item.barrier();
 
     uint32_t ahead = 0;
 #pragma unroll
-    for (int first = 0; first < kTeams; first += kTeamLanes)
-      ahead += first + lane < team ? heats.greatest[first + lane] >= greatest : heats.greatest[first + lane] > greatest;
-    ahead = sum_words(item, ahead, kTeamLanes);
-    if (lane == 0 && int(ahead) == op.top_k - 1) heats.floor = greatest;
+    for (int first = 0; first < kParts; first += kPartLanes)
+      ahead += first + lane < part ? shortlist.greatest[first + lane] >= greatest
+                                   : shortlist.greatest[first + lane] > greatest;
+    ahead = sum_words(item, ahead, kPartLanes);
+    if (lane == 0 && int(ahead) == op.top_k - 1) shortlist.floor = greatest;
     item.barrier();
 
-    for (int e = item.thread(); e < op.experts && own >= heats.floor; e += kMaxThreads)
-      if (const float value = logit(e); ordered(value) >= heats.floor)
-        candidates[item.add_local(&heats.candidates, 1)] = {ordered(value), e, value};
+    for (int e = item.thread(); e < op.experts && own >= shortlist.floor; e += kMaxThreads)
+      if (const float value = logit(e); ordered(value) >= shortlist.floor)
+        candidates[item.add_local(&shortlist.candidates, 1)] = {ordered(value), e, value};
     item.barrier();
 
-    for (int i = item.thread(), count = heats.candidates; i < count; i += kMaxThreads) {
+    for (int i = item.thread(), count = shortlist.candidates; i < count; i += kMaxThreads) {
       const auto [key, e, value] = candidates[i];
       int place = 0;
 #pragma unroll 4
@@ -78,8 +79,8 @@ struct RouteKernel {
   }
 
   static void enqueue(Queue& queue, const ops::TopK& op) {
-    launch(queue, {op.tokens, 1, kMaxThreads, int(sizeof(Heats) + op.experts * sizeof(Candidate)) + 4 * op.top_k},
-           RouteKernel{op});
+    launch(queue, {op.tokens, 1, kMaxThreads, int(sizeof(Shortlist) + op.experts * sizeof(Candidate)) + 4 * op.top_k},
+           TopKKernel{op});
   }
 };
 

@@ -15,20 +15,20 @@ template <class Type>
 void list_kernels(std::vector<Entry>& entries) {
   entries.push_back(entry<ops::Dequantise, DequantiseKernel<Type>::enqueue>("shared"));
   if constexpr (kIsFloat<Type>) {
-    entries.push_back(entry<ops::Gemv, launch_for_window<FloatRows, Type>>("subgroup"));
-    entries.push_back(entry<ops::Gemm, launch_tiles<FloatColumns, Type>>("shared"));
+    entries.push_back(entry<ops::Gemv, launch_gemv_for_batch<FloatGemv, Type>>("subgroup"));
+    entries.push_back(entry<ops::Gemm, launch_gemm<FloatGemm, Type>>("shared"));
   } else {
-    entries.push_back(entry<ops::Gemv, launch_for_window<QuantisedRows, Type>>("subgroup"));
-    entries.push_back(entry<ops::Gemm, launch_tiles<QuantisedColumns, Type>>("shared"));
+    entries.push_back(entry<ops::Gemv, launch_gemv_for_batch<QuantisedGemv, Type>>("subgroup"));
+    entries.push_back(entry<ops::Gemm, launch_gemm<QuantisedGemm, Type>>("shared"));
   }
-  entries.push_back(entry<ops::Gemv, PortableRows<Type>::enqueue>("portable"));
+  entries.push_back(entry<ops::Gemv, PortableGemv<Type>::enqueue>("portable"));
   if constexpr (kHasOctets<Type>) {
-    entries.push_back(entry<ops::HyperDown, gated_down<Type>>("shared"));
-    entries.push_back(entry<ops::HyperUp, GatedUpKernel<Type>::enqueue>("shared"));
+    entries.push_back(entry<ops::HyperDown, hyper_down<Type>>("shared"));
+    entries.push_back(entry<ops::HyperUp, HyperUpKernel<Type>::enqueue>("shared"));
   }
   if constexpr (std::is_same_v<Type, BF16> || std::is_same_v<Type, Q8_0>) {
-    entries.push_back(entry<ops::HyperDownGemm, TileGatedDownKernel<Type>::enqueue>("shared"));
-    entries.push_back(entry<ops::HyperUpGemm, TileGatedUpKernel<Type>::enqueue>("shared"));
+    entries.push_back(entry<ops::HyperDownGemm, HyperDownGemmKernel<Type>::enqueue>("shared"));
+    entries.push_back(entry<ops::HyperUpGemm, HyperUpGemmKernel<Type>::enqueue>("shared"));
   }
 }
 

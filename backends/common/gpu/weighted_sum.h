@@ -8,37 +8,38 @@
 namespace strata {
 
 // Elements [first, first + 4) of a token's sum.
-STRATA_DEVICE Quad sum_terms(const ops::WeightedSum& terms, int token, int first, int width) {
+STRATA_DEVICE Quad weighted_sum(const ops::WeightedSum& moe_sum, int token, int first, int width) {
   Quad sum{};
-  const size_t base = size_t(token) * terms.count;
-  if (terms.experts || terms.biases || width % 4) {
-    for (size_t term = base; term < base + terms.count; ++term) {
-      const int expert = terms.experts ? terms.experts[term] : 0;
+  const size_t base = size_t(token) * moe_sum.count;
+  if (moe_sum.experts || moe_sum.biases || width % 4) {
+    for (size_t term = base; term < base + moe_sum.count; ++term) {
+      const int expert = moe_sum.experts ? moe_sum.experts[term] : 0;
       if (expert < 0) continue;
-      Quad value = load_quad(terms.values + term * width, first, width);
-      if (terms.biases) add_scaled(value, 1, load_quad(terms.biases + size_t(expert) * width, first, width));
-      add_scaled(sum, terms.weights ? terms.weights[term] : 1, value);
+      Quad value = load_quad(moe_sum.values + term * width, first, width);
+      if (moe_sum.biases) add_scaled(value, 1, load_quad(moe_sum.biases + size_t(expert) * width, first, width));
+      add_scaled(sum, moe_sum.weights ? moe_sum.weights[term] : 1, value);
     }
   } else {
     // Every layer of a model waits for this sum, so its loads go out together, with no branch between them.
     constexpr int kInFlight = 8;
-    for (int done = 0; done < terms.count; done += kInFlight) {
+    for (int done = 0; done < moe_sum.count; done += kInFlight) {
       Quad values[kInFlight];
       float weights[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const size_t term = base + lesser(done + i, terms.count - 1);
-        values[i] = as<Quad>(terms.values + term * width + first);
-        weights[i] = terms.weights ? terms.weights[term] : 1;
+        const size_t term = base + lesser(done + i, moe_sum.count - 1);
+        values[i] = as<Quad>(moe_sum.values + term * width + first);
+        weights[i] = moe_sum.weights ? moe_sum.weights[term] : 1;
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
-        if (done + i < terms.count) add_scaled(sum, weights[i], values[i]);
+        if (done + i < moe_sum.count) add_scaled(sum, weights[i], values[i]);
     }
   }
-  if (terms.shared)
-    add_scaled(sum, sigmoid(terms.shared_gates[token]), load_quad(terms.shared + size_t(token) * width, first, width));
-  return scaled(terms.scale, sum);
+  if (moe_sum.shared)
+    add_scaled(sum, sigmoid(moe_sum.shared_gates[token]),
+               load_quad(moe_sum.shared + size_t(token) * width, first, width));
+  return scaled(moe_sum.scale, sum);
 }
 
 }  // namespace strata

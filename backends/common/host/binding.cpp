@@ -72,19 +72,20 @@ STRATA_MODULE(strata, module) {
   });
   module.def("find_entry", &find_entry);
 
-  nb::class_<Step>(module, "Step")
+  nb::class_<CommandList>(module, "Step")
       .def(
-          "__init__", [](Step* step, Queue& q) { new (step) Step(q); }, nb::keep_alive<1, 2>())
-      .def("append", [](Step& step, const Entry& entry, nb::bytes op) { step.append({entry, op.data(), op.size()}); })
+          "__init__", [](CommandList* list, Queue& q) { new (list) CommandList(q); }, nb::keep_alive<1, 2>())
+      .def("append",
+           [](CommandList& list, const Entry& entry, nb::bytes op) { list.append({entry, op.data(), op.size()}); })
       .def(
           "append_beside",
-          [](Step& step, const Entry& entry, nb::bytes op, Queue& q) {
-            step.append({entry, op.data(), op.size()}, &q);
+          [](CommandList& list, const Entry& entry, nb::bytes op, Queue& q) {
+            list.append({entry, op.data(), op.size()}, &q);
           },
           nb::keep_alive<1, 4>())
-      .def("rejoin", &Step::rejoin)
-      .def("run", &Step::run, Unlocked())
-      .def_prop_ro("segments", &Step::segments);
+      .def("rejoin", &CommandList::join)
+      .def("run", &CommandList::run, Unlocked())
+      .def_prop_ro("segments", &CommandList::segments);
 
   nb::class_<ArrayReader>(module, "ArrayReader")
       .def(nb::init<nb::type_object, nb::object, nb::handle>(), nb::arg(), nb::arg(), nb::arg().none())
@@ -95,8 +96,8 @@ STRATA_MODULE(strata, module) {
   nb::class_<Launcher>(module, "Launcher")
       .def(
           "__init__",
-          [](Launcher* launcher, Step& step, const Entry& entry, nb::bytes op) {
-            new (launcher) Launcher(step, {entry, op.data(), op.size()});
+          [](Launcher* launcher, CommandList& list, const Entry& entry, nb::bytes op) {
+            new (launcher) Launcher(list, {entry, op.data(), op.size()});
           },
           nb::keep_alive<1, 2>())
       .def("launch", &Launcher::launch);

@@ -38,20 +38,20 @@ struct Call {
   std::vector<uint64_t> arguments;
 };
 
-class Step {
+class CommandList {
  public:
-  explicit Step(Queue& queue) : queue_(queue) {}
-  Step(const Step&) = delete;
+  explicit CommandList(Queue& queue) : queue_(queue) {}
+  CommandList(const CommandList&) = delete;
 
   // With a queue `beside`, the call follows what has been appended, and what is appended next does not wait for it.
-  void append(const Call& call, Queue* beside = nullptr) {
+  void append(const Call& call, Queue* fork = nullptr) {
     if (segments_.empty() || call.entry.needs_host || segments_.back().needs_host)
       segments_.emplace_back().needs_host = call.entry.needs_host;
-    segments_.back().turns.push_back({call, beside, std::exchange(rejoins_, false)});
+    segments_.back().commands.push_back({call, fork, std::exchange(joins_, false)});
   }
 
   // The next call waits for those beside. So does a segment's end.
-  void rejoin() { rejoins_ = true; }
+  void join() { joins_ = true; }
 
   void run() {
     queue_.select();
@@ -64,7 +64,7 @@ class Step {
   template <class AnyQueue = Queue>
   void run_on(uintptr_t stream, const Call& first) {
     AnyQueue& queue = queue_;
-    const bool comes_again = has_run_;
+    const bool is_repeat = has_run_;
     const auto enqueue_all = [&] {
       first.enqueue(queue);
       enqueue();
@@ -77,10 +77,10 @@ class Step {
 
     // Not before: the caller may be making a graph, which making ours would spoil.
     if constexpr (AnyQueue::kAmendsGraphs) {
-      if (!comes_again || !queue.has_graphs() || amendable_) return;
+      if (!is_repeat || !queue.has_graphs() || amendable_) return;
       queue.select();
       amendable_.emplace(queue.capture_amendable(enqueue_all));
-    } else if (comes_again) {
+    } else if (is_repeat) {
       capture();
     }
   }
@@ -88,25 +88,25 @@ class Step {
   int segments() const { return static_cast<int>(segments_.size()); }
 
  private:
-  struct Turn {
+  struct Command {
     Call call;
-    Queue* beside;
-    bool rejoins;
+    Queue* fork;
+    bool joins;
   };
   struct Segment {
-    std::vector<Turn> turns;
+    std::vector<Command> commands;
     std::optional<Queue::Graph> graph;
     bool needs_host = false;
   };
 
   void enqueue_calls(const Segment& segment) {
-    Queue* apart = nullptr;
-    for (const auto& [call, beside, rejoins] : segment.turns) {
-      if (rejoins && apart) queue_.follow(*std::exchange(apart, nullptr));
-      if (beside) (apart = beside)->follow(queue_);
-      call.enqueue(beside ? *beside : queue_);
+    Queue* forked = nullptr;
+    for (const auto& [call, fork, joins] : segment.commands) {
+      if (joins && forked) queue_.follow(*std::exchange(forked, nullptr));
+      if (fork) (forked = fork)->follow(queue_);
+      call.enqueue(fork ? *fork : queue_);
     }
-    if (apart) queue_.follow(*apart);
+    if (forked) queue_.follow(*forked);
   }
 
   // Only a step that comes round again is worth capturing, and by then its kernels are loaded.
@@ -126,7 +126,7 @@ class Step {
   Queue& queue_;
   std::vector<Segment> segments_;
   std::optional<Queue::Graph> amendable_;  // of run_on's first call, and then all the others
-  bool has_run_ = false, rejoins_ = false;
+  bool has_run_ = false, joins_ = false;
 };
 
 }  // namespace strata

@@ -17,9 +17,9 @@ class Doorbell {
 
   // A job stages the posted misses, if it has a step for that, and computes the posted experts. Returns its number.
   // It may be added only while nothing can ring.
-  int add(Step& compute, Step* stage) {
-    errands_.push_back({&compute, stage});
-    return static_cast<int>(errands_.size()) - 1;
+  int add(CommandList& compute, CommandList* stage) {
+    jobs_.push_back({&compute, stage});
+    return static_cast<int>(jobs_.size()) - 1;
   }
 
   // The thread watches the bell from here until a moment after `rest`, and otherwise sleeps.
@@ -30,9 +30,9 @@ class Doorbell {
   void rest() { set(State::kResting); }
 
   // The host can set an errand too, between `attend` and `rest`.
-  void start(int errand) { own_errand_ = errand; }
+  void start(int job) { host_job_ = job; }
   void finish() const {
-    for (uint32_t spins = 0; own_errand_ != kNone; ++spins) spin_pause(spins);
+    for (uint32_t spins = 0; host_job_ != kNone; ++spins) spin_pause(spins);
   }
 
   // Experts computed, and the seconds from the last look that found no errand to the answer, since the last call.
@@ -47,7 +47,7 @@ class Doorbell {
     if (!server_) return;
     set(State::kStopping);
     if (server_->thread.joinable()) server_->thread.join();
-    own_errand_ = kNone;
+    host_job_ = kNone;
   }
 
  private:
@@ -62,8 +62,8 @@ class Doorbell {
   }
 
   // The device does not wait for a job that only stages, so the amount is read first, while it is still this job's.
-  void run(int errand, Clock::time_point since) {
-    const auto [compute, stage] = errands_[errand];
+  void run(int job, Clock::time_point since) {
+    const auto [compute, stage] = jobs_[job];
     const int amount = summary_[ops::kAmount];
     if (stage) {
       stage->run();
@@ -76,19 +76,19 @@ class Doorbell {
   }
 
   void serve() {
-    Clock::time_point looked = Clock::now(), needed = looked;
-    for (uint32_t spins = 0; state_ != State::kStopping; ++spins, looked = Clock::now()) {
+    Clock::time_point polled = Clock::now(), needed = polled;
+    for (uint32_t spins = 0; state_ != State::kStopping; ++spins, polled = Clock::now()) {
       spin_pause(spins);
-      if (state_ == State::kAttending) needed = looked;
-      if (looked - needed > kSpinTime) {
+      if (state_ == State::kAttending) needed = polled;
+      if (polled - needed > kSpinTime) {
         std::unique_lock<std::mutex> lock(server_->mutex);
         server_->wake.wait(lock, [this] { return state_ != State::kResting; });
-      } else if (own_errand_ != kNone) {
-        run(own_errand_, looked);
-        own_errand_ = kNone;
+      } else if (host_job_ != kNone) {
+        run(host_job_, polled);
+        host_job_ = kNone;
       } else if (const uint32_t rung = __atomic_load_n(bell_ + ops::kRung, __ATOMIC_ACQUIRE);
                  rung != bell_[ops::kAnswered]) {
-        run(bell_[ops::kJob], looked);
+        run(bell_[ops::kJob], polled);
         __atomic_store_n(bell_ + ops::kAnswered, rung, __ATOMIC_RELEASE);
       }
     }
@@ -104,9 +104,9 @@ class Doorbell {
   const int32_t* const summary_;
   const pid_t process_ = getpid();
   std::unique_ptr<Server> server_ = std::make_unique<Server>();
-  std::deque<std::pair<Step*, Step*>> errands_;
+  std::deque<std::pair<CommandList*, CommandList*>> jobs_;
   std::atomic<State> state_{State::kResting};
-  std::atomic<int> own_errand_{kNone};
+  std::atomic<int> host_job_{kNone};
   std::atomic<int64_t> amount_{0}, nanoseconds_{0};
 };
 

@@ -11,17 +11,17 @@ namespace strata {
 // A step with the CopyIn that leads it, whose first words are offsets into a call's arrays and results.
 class Launcher {
  public:
-  Launcher(Step& step, const Call& receive) : step_(step), receive_(receive), addressed_(receive) {}
+  Launcher(CommandList& commands, const Call& copy_in) : commands_(commands), copy_in_(copy_in), addressed_(copy_in) {}
 
   void launch(uintptr_t stream, const Addresses& addresses) {
-    for (size_t i = 0; i < addresses.size(); ++i) addressed_.arguments[i] = receive_.arguments[i] + addresses[i];
+    for (size_t i = 0; i < addresses.size(); ++i) addressed_.arguments[i] = copy_in_.arguments[i] + addresses[i];
     const nb::gil_scoped_release unlocked;
-    step_.run_on(stream, addressed_);
+    commands_.run_on(stream, addressed_);
   }
 
  private:
-  Step& step_;
-  Call receive_, addressed_;
+  CommandList& commands_;
+  Call copy_in_, addressed_;
 };
 
 // For one layer and one library, under the layer's lock. The callables are those of a Library in layers/arrays.py.

@@ -93,7 +93,7 @@ class RingBatch {
   int64_t used_ = 0;
 };
 
-inline void pull_through_ring(Queue& queue, const ops::FetchThroughRing& op) {
+inline void fetch_through_ring(Queue& queue, const ops::FetchThroughRing& op) {
   queue.synchronise();  // the list is complete, and nothing still reads the ring
   RingBatch batch(queue, op);
   const int32_t* words = op.misses.words;

@@ -29,12 +29,12 @@ class ThreadPool {
 
   ~ThreadPool() {
     if (is_forked()) {
-      crew_.release();  // waiting for threads that exist only in the parent would never end
+      state_.release();  // waiting for threads that exist only in the parent would never end
       return;
     }
     stopping_ = true;
-    announce();
-    for (std::thread& worker : crew_->workers) worker.join();
+    wake_workers();
+    for (std::thread& worker : state_->workers) worker.join();
   }
 
   int size() const { return size_; }
@@ -48,14 +48,14 @@ class ThreadPool {
       for (int i = 0; i < count; ++i) task(i);
       return;
     }
-    hire();
+    start_workers();
     task_ = &task;
     call_ = [](const void* erased, int i) { (*static_cast<const Task*>(erased))(i); };
     count_ = count;
     wanted_.store(most_threads ? most_threads : size_, std::memory_order_relaxed);
     unfinished_.store(count, std::memory_order_relaxed);
     unclaimed_ = count;
-    announce();
+    wake_workers();
     work();
     for (uint32_t spins = 0; unfinished_.load(std::memory_order_acquire) > 0; ++spins) spin_pause(spins);
   }
@@ -64,19 +64,19 @@ class ThreadPool {
   bool is_forked() const { return getpid() != process_; }
 
   // If the system allows no more threads, those that exist do all the tasks. A doorbell has nobody to throw to.
-  void hire() {
+  void start_workers() {
     try {
-      for (; vacancies_ > 0 && !is_forked(); --vacancies_)
-        crew_->workers.emplace_back([this, number = size_ - vacancies_] { serve(number); });
+      for (; unstarted_ > 0 && !is_forked(); --unstarted_)
+        state_->workers.emplace_back([this, number = size_ - unstarted_] { serve(number); });
     } catch (const std::system_error&) {
-      vacancies_ = 0;
+      unstarted_ = 0;
     }
   }
 
-  void announce() {
+  void wake_workers() {
     if ((sleepers_ == 0 && !stopping_) || is_forked()) return;
-    const std::lock_guard<std::mutex> lock(crew_->mutex);
-    crew_->wake.notify_all();
+    const std::lock_guard<std::mutex> lock(state_->mutex);
+    state_->wake.notify_all();
   }
 
   // A successful claim keeps for_each from returning, which is what makes it safe to read the task after it.
@@ -94,9 +94,9 @@ class ThreadPool {
       for (uint32_t spins = 1; !called(); ++spins) {
         spin_pause(spins);
         if (spins % 256 || std::chrono::steady_clock::now() < deadline) continue;
-        std::unique_lock<std::mutex> lock(crew_->mutex);
+        std::unique_lock<std::mutex> lock(state_->mutex);
         ++sleepers_;
-        crew_->wake.wait(lock, called);
+        state_->wake.wait(lock, called);
         --sleepers_;
         break;
       }
@@ -104,16 +104,16 @@ class ThreadPool {
     }
   }
 
-  struct Crew {
+  struct State {
     std::vector<std::thread> workers;
     std::mutex mutex;
     std::condition_variable wake;
   };
 
   const int size_;
-  int vacancies_ = size_ - 1;
+  int unstarted_ = size_ - 1;
   const pid_t process_ = getpid();
-  std::unique_ptr<Crew> crew_ = std::make_unique<Crew>();
+  std::unique_ptr<State> state_ = std::make_unique<State>();
   std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
 

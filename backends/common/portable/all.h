@@ -21,7 +21,7 @@ void add_entries(std::vector<Entry>& entries, const char* name) {
 
 // Runner<Op>::enqueue is a backend's way to run the tasks.
 template <template <class> class Runner>
-void add_team_entries(std::vector<Entry>& entries, const char* name) {
+void add_portable_entries(std::vector<Entry>& entries, const char* name) {
   using namespace ops;
   add_entries<Runner, Add, Gather, CopyIn, CopyOut>(entries, name);
   add_entries<Runner, IndexTokens, SelectGroups, HyperActivate, NgramGate, MtpNorms>(entries, name);

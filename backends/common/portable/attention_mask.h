@@ -22,12 +22,12 @@ STRATA_DEVICE int groups_to_select_from(const ops::Selection& selection, int pos
   return whole > selection.most ? whole : 0;
 }
 
-struct Visible {
+struct AttentionMask {
   int first = 0, length, group_size;
   const int32_t* groups = nullptr;  // null where the positions are consecutive
 
   // `token` counts from the operation's first. The groups are not read yet.
-  STRATA_DEVICE Visible(const ops::DecodeAttention& op, int token) : group_size(op.selection.group_size) {
+  STRATA_DEVICE AttentionMask(const ops::DecodeAttention& op, int token) : group_size(op.selection.group_size) {
     const int own = *op.position + op.first_token + token;
     if (op.window && own >= op.window) first = own + 1 - op.window;
     length = own + 1 - first;

@@ -13,7 +13,7 @@ constexpr uint32_t kNeverEvict = ~0u;
 STRATA_DEVICE uint32_t next_match(uint32_t match, uint32_t shared) { return match - match / 8 + 16 * shared * shared; }
 
 // The eighth power of a match's share of the greatest, out of 2¹⁵.
-STRATA_DEVICE uint32_t likeness(uint32_t match, uint32_t greatest) {
+STRATA_DEVICE uint32_t similarity(uint32_t match, uint32_t greatest) {
   uint32_t share = match * ((1u << 31) / (greatest + 1)) >> 15;
 #pragma unroll
   for (int i = 0; i < 3; ++i) share = share * share >> 16;
@@ -21,10 +21,10 @@ STRATA_DEVICE uint32_t likeness(uint32_t match, uint32_t greatest) {
 }
 
 // The votes that a token casts for its experts, given the likeness of the kAhead tokens that came before it.
-STRATA_DEVICE uint32_t votes_after(const ops::CacheLookup& op, const uint32_t* likenesses) {
+STRATA_DEVICE uint32_t votes_after(const ops::CacheLookup& op, const uint32_t* similarities) {
   uint32_t votes = 0;
 #pragma unroll
-  for (int i = 0; i < ops::kAhead; ++i) votes += op.votes_ahead[i] * likenesses[i];
+  for (int i = 0; i < ops::kAhead; ++i) votes += op.votes_ahead[i] * similarities[i];
   return votes;
 }
 
@@ -34,21 +34,21 @@ STRATA_DEVICE uint32_t forecast(uint32_t votes, uint32_t cast) {
 }
 
 // Entry `column` of the row of history that the window's token `back` from its last becomes.
-STRATA_DEVICE uint16_t remembered(const ops::CacheLookup& op, int back, int column) {
+STRATA_DEVICE uint16_t history_id(const ops::CacheLookup& op, int back, int column) {
   const int choices = op.pairs / op.decay.tokens;
   return column < choices ? op.ids[op.pairs - (back + 1) * choices + column] : -1;
 }
 
 // Ages an expert's rates, adds this visit's uses, and returns what a slot that holds it is score but for the forecast.
-STRATA_DEVICE uint32_t learn(const ops::CacheLookup& op, int expert, int uses) {
+STRATA_DEVICE uint32_t update_rates(const ops::CacheLookup& op, int expert, int uses) {
   uint32_t* const rates = op.pool.rates + size_t(op.layer) * ops::kRates * op.experts + expert;
   uint32_t old[ops::kRates], score = ops::kScoreLeast;
 #pragma unroll
   for (int i = 0; i < ops::kRates; ++i) old[i] = rates[i * op.experts];
 #pragma unroll
   for (int i = 0; i < ops::kRates; ++i) {
-    const uint32_t gained = uint32_t(uses < op.decay.tokens ? uses : op.decay.tokens) * op.decay.increment[i];
-    score += rates[i * op.experts] = uint32_t(uint64_t(old[i]) * op.decay.keep[i] >> 16) + gained;
+    const uint32_t added = uint32_t(uses < op.decay.tokens ? uses : op.decay.tokens) * op.decay.increment[i];
+    score += rates[i * op.experts] = uint32_t(uint64_t(old[i]) * op.decay.keep[i] >> 16) + added;
   }
   return score;
 }
@@ -66,25 +66,25 @@ STRATA_DEVICE uint32_t eviction_key(const ops::CacheLookup& op, int slot, uint32
 }
 
 // What the host takes of a layer's misses: some whole experts, and perhaps the last rows of one's gate and up.
-struct Division {
+struct MissSplit {
   int whole, cut_off, amount;  // as in ops::Summary
 };
 
-STRATA_DEVICE Division divide_misses(const ops::OffloadSplit& share, uint32_t fraction, int misses) {
-  if (share.most_admitted && misses) {
+STRATA_DEVICE MissSplit split_misses(const ops::OffloadSplit& split, uint32_t fraction, int misses) {
+  if (split.most_admitted && misses) {
     const int nearest = (fraction * misses + ops::kShareOne / 2) / ops::kShareOne;
-    const int whole = greater(lesser(nearest, misses - 1), misses - share.most_admitted);
+    const int whole = greater(lesser(nearest, misses - 1), misses - split.most_admitted);
     return {whole, 0, whole * ops::kShareOne};
   }
   if (!fraction || !misses) return {};
   // The nearest that can be had: beyond all of gate and up, the next step is a whole expert.
   const int wanted = fraction * misses,
-            nearest = (wanted + (ops::kShareOne - share.inner_fraction) / 2) / ops::kShareOne;
+            nearest = (wanted + (ops::kShareOne - split.inner_fraction) / 2) / ops::kShareOne;
   const int whole = nearest < misses ? nearest : misses - 1, rest = wanted - whole * ops::kShareOne;
   const int cut_off = rest <= 0                      ? 0
-                      : rest >= share.inner_fraction ? ops::kCuts
-                                                     : rest * ops::kCuts / share.inner_fraction;
-  return {whole, cut_off, whole * ops::kShareOne + cut_off * share.inner_fraction / ops::kCuts};
+                      : rest >= split.inner_fraction ? ops::kCuts
+                                                     : rest * ops::kCuts / split.inner_fraction;
+  return {whole, cut_off, whole * ops::kShareOne + cut_off * split.inner_fraction / ops::kCuts};
 }
 
 // Gives a slot to an expert, and tells whether another lost it.

@@ -15,7 +15,7 @@ struct DeltaInputs {
         gates(op.gates + token * op.gate_stride + head * op.size) {}
 };
 
-STRATA_DEVICE float strength_of(const ops::DeltaRule& op, size_t token, int head) {
+STRATA_DEVICE float beta_of(const ops::DeltaRule& op, size_t token, int head) {
   return sigmoid(op.controls[2 * token * op.heads + head]);
 }
 

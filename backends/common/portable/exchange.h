@@ -41,10 +41,10 @@ constexpr int task_count(const ops::CopyIn& op) {
   return op.tokens * runs;
 }
 
-template <class Team>
-STRATA_DEVICE void perform(const ops::CopyIn& op, Team team, int task) {
+template <class Threads>
+STRATA_DEVICE void perform(const ops::CopyIn& op, Threads threads, int task) {
   constexpr uint32_t kNotANumber = 0x7FC00000;
-  if (task == 0 && team.lane() == 0)
+  if (task == 0 && threads.lane() == 0)
     for (int i = 0; i < ops::kMaxArrays; ++i) op.noted[i] = uint64_t(op.addresses[ops::kMaxArrays + i]);
 
   int index = 0;
@@ -59,18 +59,18 @@ STRATA_DEVICE void perform(const ops::CopyIn& op, Team team, int task) {
   uint32_t* const target = array.target + size_t(row) * array.width;
 
   if (!op.experts || index == 0) {
-    for (int i = first + team.lane(); i < end; i += Team::kLanes)
+    for (int i = first + threads.lane(); i < end; i += Threads::kLanes)
       target[i] = float_bits_at(place(index, i), array.element);
     return;
   }
-  for (int i = first + team.lane(); i < end; i += Team::kLanes) {
+  for (int i = first + threads.lane(); i < end; i += Threads::kLanes) {
     const int64_t id = integer_at(place(1, i), op.arrays[1].element);
     const bool strays = id < -1 || id >= op.experts;
     if (index == 1)
       target[i] = strays ? 0 : uint32_t(id);
     else
       target[i] = strays ? kNotANumber : float_bits_at(place(index, i), array.element);
-    if (strays) team.offer(op.stray, id);
+    if (strays) threads.store_relaxed(op.stray, id);
   }
 }
 
@@ -80,13 +80,13 @@ constexpr int task_count(const ops::CopyOut& op) {
   return runs;
 }
 
-template <class Team>
-STRATA_DEVICE void perform(const ops::CopyOut& op, Team team, int task) {
+template <class Threads>
+STRATA_DEVICE void perform(const ops::CopyOut& op, Threads threads, int task) {
   int index = 0;
   while (task * kExchangeRun >= op.words[index]) task -= divide_up(op.words[index++], kExchangeRun);
   uint32_t* const target = reinterpret_cast<uint32_t*>(op.noted[index]);
   const int first = task * kExchangeRun, end = lesser(first + kExchangeRun, op.words[index]);
-  for (int i = first + team.lane(); i < end; i += Team::kLanes) target[i] = op.sources[index][i];
+  for (int i = first + threads.lane(); i < end; i += Threads::kLanes) target[i] = op.sources[index][i];
 }
 
 }  // namespace strata

@@ -7,35 +7,36 @@
 namespace strata {
 
 // `out` may be where `load` reads.
-template <class Team, class Load>
-STRATA_DEVICE void normalise_and_turn(const ops::IndexTokens& op, Team team, Load load, const float* gain, int position,
-                                      float* out) {
+template <class Threads, class Load>
+STRATA_DEVICE void norm_and_rope(const ops::IndexTokens& op, Threads threads, Load load, const float* norm_weight,
+                                 int position, float* out) {
   const int size = op.index.size, pairs = op.rotated / 2;
   float squares = 0;
-  for (int i = team.lane(); i < size; i += Team::kLanes) squares = multiply_add(load(i), load(i), squares);
-  const float inverse = 1 / square_root(team.sum(squares) / float(size) + op.epsilon);
-  const auto normalised = [&](int i) { return load(i) * inverse * gain[i]; };
+  for (int i = threads.lane(); i < size; i += Threads::kLanes) squares = multiply_add(load(i), load(i), squares);
+  const float inverse = 1 / square_root(threads.sum(squares) / float(size) + op.epsilon);
+  const auto normalised = [&](int i) { return load(i) * inverse * norm_weight[i]; };
 
-  const float* const turns = op.cos_sin + size_t(position) * op.rotated;
-  for (int i = team.lane(); i < pairs; i += Team::kLanes) {
-    const float a = normalised(i), b = normalised(pairs + i), cosine = turns[2 * i], sine = turns[2 * i + 1];
+  const float* const cos_sin = op.cos_sin + size_t(position) * op.rotated;
+  for (int i = threads.lane(); i < pairs; i += Threads::kLanes) {
+    const float a = normalised(i), b = normalised(pairs + i), cosine = cos_sin[2 * i], sine = cos_sin[2 * i + 1];
     out[i] = multiply_add(a, cosine, -b * sine);
     out[pairs + i] = multiply_add(a, sine, b * cosine);
   }
-  for (int i = op.rotated + team.lane(); i < size; i += Team::kLanes) out[i] = normalised(i);
+  for (int i = op.rotated + threads.lane(); i < size; i += Threads::kLanes) out[i] = normalised(i);
 }
 
 constexpr int task_count(const ops::IndexTokens& op) { return op.tokens * (op.index.heads + 1); }
 
-template <class Team>
-STRATA_DEVICE void perform(const ops::IndexTokens& op, Team team, int task) {
+template <class Threads>
+STRATA_DEVICE void perform(const ops::IndexTokens& op, Threads threads, int task) {
   const ops::Index& index = op.index;
   const int size = index.size, origin = *op.position, position = origin + task / (index.heads + 1);
   float* const row = op.projected + size_t(task) * size;
   if (task % (index.heads + 1) < index.heads)
-    return normalise_and_turn(op, team, [&](int i) { return row[i]; }, op.query_norm, position, row);
+    return norm_and_rope(op, threads, [&](int i) { return row[i]; }, op.query_norm, position, row);
 
-  for (int i = team.lane(); i < size; i += Team::kLanes) index.keys[size_t(position) * size + i] = to_half(row[i]);
+  for (int i = threads.lane(); i < size; i += Threads::kLanes)
+    index.keys[size_t(position) * size + i] = to_half(row[i]);
   if ((position + 1) % index.group_size) return;
   // This step's keys may not be stored yet, so they are rounded again here.
   const int first = position + 1 - index.group_size;
@@ -46,17 +47,17 @@ STRATA_DEVICE void perform(const ops::IndexTokens& op, Team team, int task) {
                                    : to_half(row[(at - position) * (index.heads + 1) * size + i]));
     return sum / float(index.group_size);
   };
-  normalise_and_turn(op, team, mean, op.key_norm, first, index.pooled + size_t(first / index.group_size) * size);
+  norm_and_rope(op, threads, mean, op.key_norm, first, index.pooled + size_t(first / index.group_size) * size);
 }
 
 constexpr int task_count(const ops::SelectGroups& op) { return op.scored.tokens; }
 
 // `kept` is ascending, and ends with the unfinished group.
-template <class Team>
-STRATA_DEVICE void fill_mask(const ops::Selection& selection, Team team, const int32_t* kept, uint32_t* mask,
+template <class Threads>
+STRATA_DEVICE void fill_mask(const ops::Selection& selection, Threads threads, const int32_t* kept, uint32_t* mask,
                              int words) {
   const int size = selection.group_size, most = selection.most;
-  for (int word = team.lane(); word < lesser(words, mask_words((kept[most] + 1) * size)); word += Team::kLanes) {
+  for (int word = threads.lane(); word < lesser(words, mask_words((kept[most] + 1) * size)); word += Threads::kLanes) {
     int place = 0;
     for (int last = most; place < last;) {
       const int middle = (place + last) / 2;
@@ -76,8 +77,8 @@ STRATA_DEVICE void fill_mask(const ops::Selection& selection, Team team, const i
 
 // Scores are not negative, so their bits are in their order, and the least that is kept can be found bit by bit.
 // Then each lane takes a run of groups, to list them in order. Counts are floats, which hold them exactly.
-template <class Team>
-STRATA_DEVICE void perform(const ops::SelectGroups& select, Team team, int token) {
+template <class Threads>
+STRATA_DEVICE void perform(const ops::SelectGroups& select, Threads threads, int token) {
   const ops::ScoreGroups& op = select.scored;
   const int most = op.selection.most,
             groups = groups_to_select_from(op.selection, *op.position + op.first_token + token);
@@ -91,25 +92,25 @@ STRATA_DEVICE void perform(const ops::SelectGroups& select, Team team, int token
 
   uint32_t least = 0;
   for (uint32_t bit = 1u << 30; bit; bit /= 2) {
-    const int count = team.sum(count_from(least | bit, team.lane(), groups, Team::kLanes));
+    const int count = threads.sum(count_from(least | bit, threads.lane(), groups, Threads::kLanes));
     if (count >= most) least |= bit;
     if (count == most) break;
   }
-  const int run = divide_up(groups, Team::kLanes), first = team.lane() * run, last = lesser(first + run, groups);
+  const int run = divide_up(groups, Threads::kLanes), first = threads.lane() * run, last = lesser(first + run, groups);
   const float above = count_from(least + 1, first, last, 1);
-  const int ties_kept = most - int(team.sum(above));
-  int ties = team.sum_before(count_from(least, first, last, 1) - above);
-  int place = int(team.sum_before(above)) + lesser(ties, ties_kept);
+  const int ties_kept = most - int(threads.sum(above));
+  int ties = threads.prefix_sum(count_from(least, first, last, 1) - above);
+  int place = int(threads.prefix_sum(above)) + lesser(ties, ties_kept);
 
   int32_t* const kept = op.selection.groups + token * (most + 1);
   for (int group = first; group < last; ++group)
     if (const uint32_t bits = to_bits(scores[group]); bits > least || (bits == least && ties++ < ties_kept))
       kept[place++] = group;
-  if (team.lane() == 0) kept[most] = groups;
+  if (threads.lane() == 0) kept[most] = groups;
   if (!op.selection.masks) return;
-  team.sum(0);  // so that the list is whole
+  threads.sum(0);  // so that the list is whole
   const int words = mask_words(op.index.capacity);
-  fill_mask(op.selection, team, kept, op.selection.masks + size_t(token) * words, words);
+  fill_mask(op.selection, threads, kept, op.selection.masks + size_t(token) * words, words);
 }
 
 }  // namespace strata

@@ -7,7 +7,7 @@ namespace strata {
 
 template <class Storage>
 struct FloatType {
-  using KvTensor = Storage;
+  using Stored = Storage;
   static constexpr int kWeights = 1, kBytes = sizeof(Storage);
 };
 
@@ -24,7 +24,7 @@ struct BF16 : FloatType<uint16_t> {
 
 template <class Type>
 STRATA_DEVICE float float_weight(const uint8_t* row, int64_t i) {
-  return Type::value(reinterpret_cast<const typename Type::KvTensor*>(row)[i]);
+  return Type::value(reinterpret_cast<const typename Type::Stored*>(row)[i]);
 }
 
 }  // namespace strata

@@ -7,20 +7,21 @@
 
 namespace strata {
 
-inline void rotate_head(const ops::Rope& op, float* __restrict x, const float* gain, const float* __restrict turns) {
+inline void rope_head(const ops::Rope& op, float* __restrict x, const float* norm_weight,
+                      const float* __restrict cos_sin) {
   const int size = op.kv.head_size, pairs = (size - op.unrotated) / 2;
-  if (gain) {
+  if (norm_weight) {
     const float inverse = inverse_norm(x, size, op.epsilon);
-    for (int i = 0; i < size; ++i) x[i] = x[i] * inverse * gain[i];
+    for (int i = 0; i < size; ++i) x[i] = x[i] * inverse * norm_weight[i];
   }
-  const auto turn = [turns](int pair, float& first, float& second) {
-    const float a = first, b = second, cosine = turns[2 * pair], sine = turns[2 * pair + 1];
+  const auto rotate_pair = [cos_sin](int pair, float& first, float& second) {
+    const float a = first, b = second, cosine = cos_sin[2 * pair], sine = cos_sin[2 * pair + 1];
     first = multiply_add(a, cosine, -b * sine), second = multiply_add(a, sine, b * cosine);
   };
   if (op.interleaved)
-    for (int i = 0; i < pairs; ++i) turn(i, x[2 * i], x[2 * i + 1]);
+    for (int i = 0; i < pairs; ++i) rotate_pair(i, x[2 * i], x[2 * i + 1]);
   else
-    for (int i = 0; i < pairs; ++i) turn(i, x[i], x[pairs + i]);
+    for (int i = 0; i < pairs; ++i) rotate_pair(i, x[i], x[pairs + i]);
 }
 
 inline void store_head(const ops::KvTensor& stored, int64_t at, const float* head, int size) {
@@ -36,29 +37,29 @@ inline void store_head(const ops::KvTensor& stored, int64_t at, const float* hea
   }
 }
 
-inline void rotate(Queue& queue, const ops::Rope& op) {
-  const ops::KvCache& memory = op.kv;
-  const int size = memory.head_size, width = (op.heads + 2 * memory.kv_heads) * size;
+inline void rope(Queue& queue, const ops::Rope& op) {
+  const ops::KvCache& kv = op.kv;
+  const int size = kv.head_size, width = (op.heads + 2 * kv.kv_heads) * size;
   for_each_item(queue, op.tokens, 4 * sizeof(float) * width, [&](int64_t token) {
     const int64_t position = *op.position + token;
-    const float* const turns = op.cos_sin + position * (size - op.unrotated);
+    const float* const cos_sin = op.cos_sin + position * (size - op.unrotated);
     float* const queries = op.qkv + token * width;
     for (int i = 0; op.biases && i < width; ++i) queries[i] += op.biases[i];
-    for (int head = 0; head < op.heads; ++head) rotate_head(op, queries + head * size, op.query_norm, turns);
-    for (int64_t head = 0; head < memory.kv_heads; ++head) {
-      const float *const given = queries + (op.heads + head) * size, *const value = given + memory.kv_heads * size;
+    for (int head = 0; head < op.heads; ++head) rope_head(op, queries + head * size, op.query_norm, cos_sin);
+    for (int64_t head = 0; head < kv.kv_heads; ++head) {
+      const float *const given = queries + (op.heads + head) * size, *const value = given + kv.kv_heads * size;
       float key[ops::kMaxHeadSize];
       std::copy_n(given, size, key);
-      rotate_head(op, key, op.key_norm, turns);
-      const int64_t at = (head * memory.capacity + position) * size;
-      store_head(memory.keys, at, key, size);
-      store_head(memory.values, at, value, size);
+      rope_head(op, key, op.key_norm, cos_sin);
+      const int64_t at = (head * kv.capacity + position) * size;
+      store_head(kv.keys, at, key, size);
+      store_head(kv.values, at, value, size);
     }
   });
 }
 
-constexpr int kStretch = 64;  // positions whose keys and values stay in the first cache while they are used
-constexpr int kLeastSplit = 4 * kStretch;
+constexpr int kKvTile = 64;  // positions whose keys and values stay in the first cache while they are used
+constexpr int kLeastSplit = 4 * kKvTile;
 constexpr float kNoScore = -3.4e38f;
 
 constexpr int split_length(int context) {
@@ -106,7 +107,7 @@ class Softmax {
   // Loops take several positions at a time. Any beyond `count` read the last one again, and get no weight.
   void add(Rows keys, Rows values, int count) {
     for (int first = 0; first < count; first += kAtOnce) score(keys, values, first, count - 1);
-    for (int h = 0; h < Heads; ++h) weigh(h, count);
+    for (int h = 0; h < Heads; ++h) update_softmax(h, count);
     for (int v = 0; v * kLanes < size_; ++v) add_values(values, v, count);
   }
 
@@ -126,7 +127,7 @@ class Softmax {
     Floats dots[kLanes] = {};  // [Heads, kAtOnce]
     for (int at = first * size_; at < (first + kAtOnce) * size_; at += kCacheLine / Rows::kBytes) {
       __builtin_prefetch(values.elements + at * Rows::kBytes);
-      __builtin_prefetch(keys.elements + (at + kStretch / 2 * size_) * Rows::kBytes);
+      __builtin_prefetch(keys.elements + (at + kKvTile / 2 * size_) * Rows::kBytes);
     }
     for (int v = 0; v * kLanes < size_; ++v) {
 #pragma GCC unroll 16
@@ -142,16 +143,16 @@ class Softmax {
   }
 
   // Turns scores into weights, and shrinks what went before if there is a new greatest.
-  void weigh(int h, int count) {
+  void update_softmax(int h, int count) {
     float* const weights = weights_[h];
-    std::fill(weights + count, weights + kStretch, -INFINITY);
+    std::fill(weights + count, weights + kKvTile, -INFINITY);
     Floats tops = repeated(greatest_[h]);
-    for (int p = 0; p < kStretch; p += kLanes) tops = larger(tops, load<Floats>(weights + p));
+    for (int p = 0; p < kKvTile; p += kLanes) tops = larger(tops, load<Floats>(weights + p));
     const float greatest = max_lanes(tops), shrink = exponential(greatest_[h] - greatest);
     greatest_[h] = greatest;
-    for (int p = 0; p < kStretch; ++p) weights[p] = exponential(weights[p] - greatest);
+    for (int p = 0; p < kKvTile; ++p) weights[p] = exponential(weights[p] - greatest);
     totals_[h] *= shrink;
-    for (int p = 0; p < kStretch; p += kLanes) totals_[h] += load<Floats>(weights + p);
+    for (int p = 0; p < kKvTile; p += kLanes) totals_[h] += load<Floats>(weights + p);
     for (int v = 0; v * kLanes < size_; ++v) sums_[h][v] *= shrink;
   }
 
@@ -172,23 +173,23 @@ class Softmax {
   const int size_;
   const float scale_;
   Floats queries_[Heads][kVectors], sums_[Heads][kVectors], totals_[Heads];
-  float weights_[Heads][kStretch], greatest_[Heads];
+  float weights_[Heads][kKvTile], greatest_[Heads];
 };
 
 // A stretch of positions that are not consecutive is first gathered.
 template <int Heads, class Rows>
-void add_stretch(Softmax<Heads, Rows>& softmax, const ops::KvCache& memory, int64_t kv_head, const Visible& visible,
+void add_kv_tile(Softmax<Heads, Rows>& softmax, const ops::KvCache& kv, int64_t kv_head, const AttentionMask& mask,
                  int first, int count) {
-  const int size = memory.head_size, row_bytes = size * Rows::kBytes, row_scales = size / ops::kActivationBlock;
+  const int size = kv.head_size, row_bytes = size * Rows::kBytes, row_scales = size / ops::kActivationBlock;
   const auto rows = [&](const ops::KvTensor& stored, int i) {
-    return Rows::from(stored, (kv_head * memory.capacity + visible.position(first + i)) * size);
+    return Rows::from(stored, (kv_head * kv.capacity + mask.position(first + i)) * size);
   };
-  if (!visible.groups) return softmax.add(rows(memory.keys, 0), rows(memory.values, 0), count);
-  alignas(kCacheLine) uint8_t elements[2][kStretch * ops::kMaxHeadSize * Rows::kBytes];
-  uint16_t scales[2][kStretch * ops::kMaxHeadSize / ops::kActivationBlock];
+  if (!mask.groups) return softmax.add(rows(kv.keys, 0), rows(kv.values, 0), count);
+  alignas(kCacheLine) uint8_t elements[2][kKvTile * ops::kMaxHeadSize * Rows::kBytes];
+  uint16_t scales[2][kKvTile * ops::kMaxHeadSize / ops::kActivationBlock];
   for (int i = 0; i < count; ++i) {
     for (const int which : {0, 1}) {
-      const Rows row = rows(which ? memory.values : memory.keys, i);
+      const Rows row = rows(which ? kv.values : kv.keys, i);
       std::copy_n(row.elements, row_bytes, elements[which] + i * row_bytes);
       if (row.scales) std::copy_n(row.scales, row_scales, scales[which] + i * row_scales);
     }
@@ -197,31 +198,31 @@ void add_stretch(Softmax<Heads, Rows>& softmax, const ops::KvCache& memory, int6
 }
 
 template <int Heads, class Rows>
-void attend_splits(Queue& queue, const ops::DecodeAttention& op) {
-  const ops::KvCache& memory = op.kv;
-  const int size = memory.head_size, teams = op.heads / Heads;
+void attention_splits(Queue& queue, const ops::DecodeAttention& op) {
+  const ops::KvCache& kv = op.kv;
+  const int size = kv.head_size, head_groups = op.heads / Heads;
   int longest = 0;
-  for (int token = 0; token < op.tokens; ++token) longest = std::max(longest, Visible(op, token).length);
+  for (int token = 0; token < op.tokens; ++token) longest = std::max(longest, AttentionMask(op, token).length);
   const int splits = std::min(divide_up(longest, kLeastSplit), ops::kAttentionSplits);
   const int64_t split_bytes = int64_t(divide_up(longest, splits)) * size * sizeof(float) * Heads;
 
   // Tokens are innermost, so that a window reads each split's keys and values from memory once.
-  for_each_item(queue, int64_t(teams) * splits * op.tokens, split_bytes, [&](int64_t item) {
+  for_each_item(queue, int64_t(head_groups) * splits * op.tokens, split_bytes, [&](int64_t item) {
     const int token = item % op.tokens, split = item / op.tokens % splits, head = item / op.tokens / splits * Heads;
-    const Visible visible(op, token);
-    const int context = visible.length, start = split * split_length(context);
+    const AttentionMask mask(op, token);
+    const int context = mask.length, start = split * split_length(context);
     const int end = std::min(context, start + split_length(context));
     if (start >= end) return;
-    const int64_t row = op.first_token + token, kv_head = head / (op.heads / memory.kv_heads);
-    Softmax<Heads, Rows> softmax(op.qkv + (row * (op.heads + 2 * memory.kv_heads) + head) * size, size, op.scale);
-    for (int first = start; first < end; first += kStretch)
-      add_stretch(softmax, memory, kv_head, visible, first, std::min(kStretch, end - first));
+    const int64_t row = op.first_token + token, kv_head = head / (op.heads / kv.kv_heads);
+    Softmax<Heads, Rows> softmax(op.qkv + (row * (op.heads + 2 * kv.kv_heads) + head) * size, size, op.scale);
+    for (int first = start; first < end; first += kKvTile)
+      add_kv_tile(softmax, kv, kv_head, mask, first, std::min(kKvTile, end - first));
     for (int h = 0; h < Heads; ++h) softmax.write(h, partial_of(op, token, head + h, split));
   });
 }
 
 inline void merge_splits(const ops::DecodeAttention& op, int token, int head, float* __restrict out) {
-  const int size = op.kv.head_size, context = Visible(op, token).length;
+  const int size = op.kv.head_size, context = AttentionMask(op, token).length;
   const int splits = divide_up(context, split_length(context));
   float greatest = kNoScore, total = 0;
   for (int split = 0; split < splits; ++split) greatest = std::max(greatest, partial_of(op, token, head, split)[size]);
@@ -237,13 +238,15 @@ inline void merge_splits(const ops::DecodeAttention& op, int token, int head, fl
 }
 
 template <class Rows>
-auto splits_for(int sharing) {
-  return sharing % 4 == 0 ? attend_splits<4, Rows> : sharing % 2 == 0 ? attend_splits<2, Rows> : attend_splits<1, Rows>;
+auto splits_for(int gqa_ratio) {
+  return gqa_ratio % 4 == 0   ? attention_splits<4, Rows>
+         : gqa_ratio % 2 == 0 ? attention_splits<2, Rows>
+                              : attention_splits<1, Rows>;
 }
 
-inline void attend(Queue& queue, const ops::DecodeAttention& op) {
-  const int sharing = op.heads / op.kv.kv_heads;
-  (op.kv.keys.scales ? splits_for<HeadRows<true>>(sharing) : splits_for<HeadRows<false>>(sharing))(queue, op);
+inline void decode_attention(Queue& queue, const ops::DecodeAttention& op) {
+  const int gqa_ratio = op.heads / op.kv.kv_heads;
+  (op.kv.keys.scales ? splits_for<HeadRows<true>>(gqa_ratio) : splits_for<HeadRows<false>>(gqa_ratio))(queue, op);
   for_each_item(queue, op.tokens, 8 * sizeof(float) * op.out.width, [&](int token) {
     float* const out = values_row(op.out, op.first_token + token);
     for (int head = 0; head < op.heads; ++head) merge_splits(op, token, head, out + head * op.kv.head_size);

@@ -11,12 +11,13 @@ class History {
  public:
   explicit History(const ops::CacheLookup& op)
       : op_(op), rows_(op.pool.history + size_t(op.layer) * ops::kHistory * kWidth), votes_(op.experts) {
-    uint32_t likenesses[ops::kHistory + ops::kAhead] = {};
+    uint32_t similarities[ops::kHistory + ops::kAhead] = {};
     const uint32_t greatest = *std::max_element(op.pool.matches, op.pool.matches + ops::kHistory);
-    for (int token = 0; token < ops::kHistory; ++token) likenesses[token] = likeness(op.pool.matches[token], greatest);
-    cast_ = current_ = votes_after(op, likenesses);
+    for (int token = 0; token < ops::kHistory; ++token)
+      similarities[token] = similarity(op.pool.matches[token], greatest);
+    cast_ = current_ = votes_after(op, similarities);
     for (int token = 0; token < ops::kHistory; ++token) {
-      const uint32_t votes = votes_after(op, likenesses + token + 1);
+      const uint32_t votes = votes_after(op, similarities + token + 1);
       cast_ += votes;
       if (votes) for_experts_of(token, [&](int e) { votes_[e] += votes; });
     }
@@ -24,10 +25,10 @@ class History {
 
   uint32_t forecast_for(int expert, bool is_used) const { return forecast(votes_[expert] + is_used * current_, cast_); }
 
-  void add_window() const {
+  void add_batch() const {
     std::vector<uint8_t> is_newest(op_.experts);
     for (int i = 0; i < kWidth; ++i)
-      if (const int e = remembered(op_, 0, i); e < op_.experts) is_newest[e] = true;
+      if (const int e = history_id(op_, 0, i); e < op_.experts) is_newest[e] = true;
     for (int token = 0; token < ops::kHistory; ++token) {
       int shared = 0;
       for_experts_of(token, [&](int e) { shared += is_newest[e]; });
@@ -35,7 +36,7 @@ class History {
     }
     const int added = op_.decay.tokens * kWidth;
     std::copy_backward(rows_, rows_ + ops::kHistory * kWidth - added, rows_ + ops::kHistory * kWidth);
-    for (int i = 0; i < added; ++i) rows_[i] = remembered(op_, i / kWidth, i % kWidth);
+    for (int i = 0; i < added; ++i) rows_[i] = history_id(op_, i / kWidth, i % kWidth);
   }
 
  private:
@@ -63,7 +64,7 @@ inline void admit_misses(const ops::CacheLookup& op, const uint32_t* score, uint
   }
 }
 
-inline void resolve(Queue&, const ops::CacheLookup& op) {
+inline void cache_lookup(Queue&, const ops::CacheLookup& op) {
   const Buckets buckets(op.ids, op.pairs, op.experts, {op.first, op.last});
   const History history(op);
   const int32_t* const slots = op.pool.slot_of + op.layer * op.experts;
@@ -72,12 +73,12 @@ inline void resolve(Queue&, const ops::CacheLookup& op) {
   int misses = 0;
   for (int e = op.first; e < op.last; ++e) {
     const int uses = buckets.uses(e);
-    score[e] = learn(op, e, uses) + history.forecast_for(e, uses);
+    score[e] = update_rates(op, e, uses) + history.forecast_for(e, uses);
     if (slots[e] >= 0) op.pool.score[slots[e]] = score[e];
     if (slots[e] >= 0 && uses) op.pool.last_used[slots[e]] = now;
     if (slots[e] < 0 && uses) op.misses[1 + 2 * misses++] = e;
   }
-  if (op.last == op.experts) history.add_window();  // so that every wave sees the same vote
+  if (op.last == op.experts) history.add_batch();  // so that every wave sees the same vote
   if ((op.misses[0] = misses)) admit_misses(op, score, now);
   op.statistics[ops::kHits] += buckets.chosen() - misses;
   op.statistics[ops::kMisses] += misses;

@@ -7,7 +7,7 @@
 
 namespace strata {
 
-inline void convolve(Queue& queue, const ops::CausalConv& op) {
+inline void causal_conv(Queue& queue, const ops::CausalConv& op) {
   const int reach = (op.taps - 1) * op.dilation;
   for_each_item(
       queue, divide_up(op.width, op.head_size), op.tokens * op.taps * op.head_size * sizeof(float), [&](int head) {
@@ -31,14 +31,14 @@ inline void convolve(Queue& queue, const ops::CausalConv& op) {
       });
 }
 
-inline void recur_token(const ops::DeltaRule& op, int64_t token, int head, float* __restrict state) {
+inline void delta_rule_token(const ops::DeltaRule& op, int64_t token, int head, float* __restrict state) {
   const int size = op.size;
   const DeltaInputs inputs(op, token, head);
-  const float decay = exponential(log_decay_of(op, token, head)), strength = strength_of(op, token, head);
+  const float decay = exponential(log_decay_of(op, token, head)), beta = beta_of(op, token, head);
   float change[ops::kMaxDeltaSize] = {}, out[ops::kMaxDeltaSize] = {};
   for (int k = 0; k < size; ++k)
     for (int v = 0; v < size; ++v) change[v] = multiply_add(inputs.key[k], state[k * size + v], change[v]);
-  for (int v = 0; v < size; ++v) change[v] = strength * (inputs.value[v] - decay * change[v]);
+  for (int v = 0; v < size; ++v) change[v] = beta * (inputs.value[v] - decay * change[v]);
   for (int k = 0; k < size; ++k) {
     const float key = inputs.key[k], query = inputs.query[k];
     float* const row = state + k * size;
@@ -54,12 +54,12 @@ inline void recur_token(const ops::DeltaRule& op, int64_t token, int head, float
   for (int v = 0; v < size; ++v) gated[v] = out[v] * inverse * op.norm_weight[v] * gate_of(op, inputs.gates[v]);
 }
 
-inline void recur(Queue& queue, const ops::DeltaRule& op) {
+inline void delta_rule(Queue& queue, const ops::DeltaRule& op) {
   const int64_t elements = op.size * op.size;
   for_each_item(queue, op.heads, op.tokens * elements * sizeof(float), [&](int head) {
     float* const state = op.state + head * elements;
     if (*op.position == 0) std::fill_n(state, elements, 0.0f);
-    for (int token = 0; token < op.tokens; ++token) recur_token(op, token, head, state);
+    for (int token = 0; token < op.tokens; ++token) delta_rule_token(op, token, head, state);
   });
   for_each_item(queue, op.tokens, op.out.width * sizeof(float), [&](int token) { finish_row(op.out, token); });
 }

@@ -6,11 +6,11 @@
 
 namespace strata {
 
-inline void pull_misses(Queue& queue, const ops::Misses& misses) {
+inline void fetch_misses(Queue& queue, const ops::Misses& misses) {
   if (!misses.blocks) return;
   for (const ops::Part& part : misses.parts) {
     if (!part.nbytes) continue;
-    share_out(queue, misses.words[0] * part.nbytes, 1, [&](int64_t first, int64_t last) {
+    parallel_for(queue, misses.words[0] * part.nbytes, 1, [&](int64_t first, int64_t last) {
       for (int64_t bytes; first < last; first += bytes) {
         const int32_t* const miss = misses.words + 1 + first / part.nbytes * 2;
         const int64_t at = first % part.nbytes;

@@ -23,14 +23,14 @@ inline int kept_rows(const ops::Gemv& op, const int32_t* group, const ops::Matri
   return matrix.rows - matrix.rows / ops::kCuts * op.cut[ops::kCutOff];
 }
 
-inline const int32_t* group_of(const ops::Gemv& op, int64_t window) {
-  return op.groups.words ? op.groups.words + 1 + window * ops::kGroupWords : nullptr;
+inline const int32_t* group_of(const ops::Gemv& op, int64_t batch) {
+  return op.groups.words ? op.groups.words + 1 + batch * ops::kGroupWords : nullptr;
 }
 
 // Rows [first, last) of the matrices, counted as the output's columns are, for one group or window of tokens.
 template <class Type, class Multiply>
-void walk_window(const ops::Gemv& op, int window, int first, int last, Multiply multiply) {
-  const int32_t* const group = group_of(op, window);
+void multiply_rows(const ops::Gemv& op, int batch, int first, int last, Multiply multiply) {
+  const int32_t* const group = group_of(op, batch);
   int column = 0;
   for (const ops::Matrix& matrix : op.matrices) {
     const int start = std::max(first, column + kept_rows(op, group, matrix)),
@@ -38,9 +38,9 @@ void walk_window(const ops::Gemv& op, int window, int first, int last, Multiply 
     if (start < end) {
       const int64_t slot = group ? group[0] : 0, row = start - column;
       Tile tile{matrix.base + slot * matrix.slot_stride + row * row_bytes<Type>(op.input.width), end - start,
-                group ? group[1] : std::min(ops::kMaxGemvTokens, op.tokens - window * ops::kMaxGemvTokens)};
+                group ? group[1] : std::min(ops::kMaxGemvTokens, op.tokens - batch * ops::kMaxGemvTokens)};
       for (int t = 0; t < tile.tokens; ++t) {
-        const int output = group ? group[2 + t] : window * ops::kMaxGemvTokens + t;
+        const int output = group ? group[2 + t] : batch * ops::kMaxGemvTokens + t;
         tile.input[t] = group ? output / op.pairs_per_input : output;
         tile.out[t] = op.out + int64_t(output) * op.out_stride + start;
       }
@@ -52,23 +52,23 @@ void walk_window(const ops::Gemv& op, int window, int first, int last, Multiply 
 
 // The rows of all windows form one line, so that each thread streams through long runs of memory.
 template <class Type, void (*Multiply)(const ops::Activations&, const Tile&)>
-void product(Queue& queue, const ops::Gemv& op) {
-  pull_misses(queue, op.fetch);
-  const int64_t windows = op.groups.words ? op.groups.words[0] : divide_up(op.tokens, ops::kMaxGemvTokens);
+void gemv(Queue& queue, const ops::Gemv& op) {
+  fetch_misses(queue, op.fetch);
+  const int64_t batches = op.groups.words ? op.groups.words[0] : divide_up(op.tokens, ops::kMaxGemvTokens);
   const int64_t rows = op.matrices[0].rows + op.matrices[1].rows + op.matrices[2].rows;
   // Kept rows take no place on the line, or the threads that were given them would idle.
   std::vector<std::pair<int64_t, int>> gaps;  // where each starts, and its length
-  int64_t length = windows * rows;
-  for (int64_t window = 0, start = 0; op.cut && window < windows; ++window)
+  int64_t length = batches * rows;
+  for (int64_t batch = 0, start = 0; op.cut && batch < batches; ++batch)
     for (const ops::Matrix& matrix : op.matrices) {
-      if (const int kept = kept_rows(op, group_of(op, window), matrix)) gaps.emplace_back(start, kept), length -= kept;
+      if (const int kept = kept_rows(op, group_of(op, batch), matrix)) gaps.emplace_back(start, kept), length -= kept;
       start += matrix.rows;
     }
-  share_out(queue, length, row_bytes<Type>(op.input.width), [&](int64_t first, int64_t last) {
+  parallel_for(queue, length, row_bytes<Type>(op.input.width), [&](int64_t first, int64_t last) {
     for (const auto& [start, kept] : gaps) first += first > start ? kept : 0, last += last > start ? kept : 0;
     for (int64_t start; first < last; first = start + rows) {
       start = first - first % rows;
-      walk_window<Type>(op, start / rows, first - start, std::min(last - start, rows), Multiply);
+      multiply_rows<Type>(op, start / rows, first - start, std::min(last - start, rows), Multiply);
     }
   });
 }

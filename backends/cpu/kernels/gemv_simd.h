@@ -79,7 +79,7 @@ STRATA_DEVICE void prefetch(const uint8_t* start, int bytes) {
 }
 
 template <class Type, int MostTokens>
-void multiply_window(const ops::Activations& input, const Tile& tile) {
+void multiply_batch(const ops::Activations& input, const Tile& tile) {
   using Steps = std::conditional_t<kIsFloat<Type>, FloatSteps<Type>, QuantisedSteps<Type>>;
   using Input = typename Steps::Input;
   constexpr int kStepBytes = row_bytes<Type>(Steps::kColumns);
@@ -137,7 +137,7 @@ void multiply_window(const ops::Activations& input, const Tile& tile) {
 
 template <class Type>
 void multiply_simd(const ops::Activations& input, const Tile& tile) {
-  tile.tokens == 1 ? multiply_window<Type, 1>(input, tile) : multiply_window<Type, ops::kMaxGemvTokens>(input, tile);
+  tile.tokens == 1 ? multiply_batch<Type, 1>(input, tile) : multiply_batch<Type, ops::kMaxGemvTokens>(input, tile);
 }
 
 }  // namespace strata

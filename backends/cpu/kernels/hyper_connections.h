@@ -7,7 +7,7 @@
 
 namespace strata {
 
-inline void gated_norm(Queue& queue, const ops::HyperNorm& op) {
+inline void hyper_norm(Queue& queue, const ops::HyperNorm& op) {
   const int count = op.hyper.count, hidden = op.hyper.hidden;
   for_each_item(queue, op.hyper.tokens * count, hidden * sizeof(float), [&](int64_t row) {
     float* const state = op.state + row * hidden;
@@ -25,7 +25,7 @@ inline void gated_norm(Queue& queue, const ops::HyperNorm& op) {
     for_each_item(queue, op.hyper.tokens, op.forms.width * sizeof(float), [&](int t) { finish_row(op.forms, t); });
 }
 
-inline void gated_mean(Queue& queue, const ops::HyperMean& op) {
+inline void hyper_mean(Queue& queue, const ops::HyperMean& op) {
   const int count = op.hyper.count, hidden = op.hyper.hidden;
   for_each_item(queue, op.hyper.tokens, 2 * count * hidden * sizeof(float), [&op, count, hidden](int64_t token) {
     float* __restrict const out = values_row(op.out, token);
@@ -51,32 +51,32 @@ float dot_octets(const uint8_t* row, const float* x, int first, int last) {
 }
 
 template <class Type>
-void gated_down(Queue& queue, const ops::HyperDown& op) {
-  const ops::HyperState& streams = op.hyper;
-  const int columns = streams.count * streams.hidden, slices = divide_up(columns, ops::kHyperSlice);
+void hyper_down(Queue& queue, const ops::HyperDown& op) {
+  const ops::HyperState& hyper = op.hyper;
+  const int columns = hyper.count * hyper.hidden, slices = divide_up(columns, ops::kHyperSlice);
   const int bytes = row_bytes<Type>(columns), first_rows = op.matrices[0].rows;
   for_each_item(queue, first_rows + op.matrices[1].rows, bytes, [&](int64_t row) {
     const uint8_t* const weights =
         row < first_rows ? op.matrices[0].base + row * bytes : op.matrices[1].base + (row - first_rows) * bytes;
     for (int slice = 0; slice < slices; ++slice) {
       const int first = slice * ops::kHyperSlice, last = std::min(first + ops::kHyperSlice, columns);
-      for (int t = 0; t < streams.tokens; ++t)
-        streams.partials[(t * slices + slice) * (streams.rank + streams.count) + op.first + row] =
-            dot_octets<Type>(weights, streams.normalised + t * columns, first, last);
+      for (int t = 0; t < hyper.tokens; ++t)
+        hyper.partials[(t * slices + slice) * (hyper.rank + hyper.count) + op.first + row] =
+            dot_octets<Type>(weights, hyper.normalised + t * columns, first, last);
     }
   });
 }
 
 template <class Type>
-void gated_up(Queue& queue, const ops::HyperUp& op) {
-  const ops::HyperState& streams = op.hyper;
-  const int count = streams.count, hidden = streams.hidden, rank = streams.rank, bytes = row_bytes<Type>(rank);
+void hyper_up(Queue& queue, const ops::HyperUp& op) {
+  const ops::HyperState& hyper = op.hyper;
+  const int count = hyper.count, hidden = hyper.hidden, rank = hyper.rank, bytes = row_bytes<Type>(rank);
   const int slices = divide_up(count * hidden, ops::kHyperSlice);
   float low[ops::kMaxGemvTokens][ops::kMaxRank];
-  for (int t = 0; t < streams.tokens; ++t) {
+  for (int t = 0; t < hyper.tokens; ++t) {
     for (int i = 0; i < rank + (op.injection ? count : 0); ++i) {
       float sum = 0;
-      for (int slice = 0; slice < slices; ++slice) sum += streams.partials[(t * slices + slice) * (rank + count) + i];
+      for (int slice = 0; slice < slices; ++slice) sum += hyper.partials[(t * slices + slice) * (rank + count) + i];
       sum /= count;
       if (i < rank)
         low[t][i] = silu(sum);
@@ -85,11 +85,11 @@ void gated_up(Queue& queue, const ops::HyperUp& op) {
     }
   }
   for_each_item(queue, hidden, count * bytes, [&](int64_t element) {
-    for (int t = 0; t < streams.tokens; ++t) {
+    for (int t = 0; t < hyper.tokens; ++t) {
       float sum = 0;
       for (int64_t row = element; row < count * hidden; row += hidden)
         sum += sigmoid(dot_octets<Type>(op.weights + row * bytes, low[t], 0, rank)) *
-               streams.normalised[t * count * hidden + row];
+               hyper.normalised[t * count * hidden + row];
       op.out[t * hidden + element] = sum / count;
     }
   });

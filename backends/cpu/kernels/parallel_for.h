@@ -18,7 +18,7 @@ constexpr int64_t kMostBytes = 64 << 10, kMostRounds = 64;
 
 // Calls work(first, last) on ranges that cover [0, count), where an item takes about as long as reading `item_bytes`.
 template <class Work>
-void share_out(Queue& queue, int64_t count, int64_t item_bytes, const Work& work) {
+void parallel_for(Queue& queue, int64_t count, int64_t item_bytes, const Work& work) {
   const int64_t bytes = count * item_bytes, threads = queue.host_threads.size();
   const int64_t rounds = std::min(bytes / (threads * kMostBytes) + 1, kMostRounds);
   const int64_t tasks = std::min({threads == 1 ? 1 : threads * rounds, bytes / kLeastBytes, count});
@@ -28,7 +28,7 @@ void share_out(Queue& queue, int64_t count, int64_t item_bytes, const Work& work
 
 template <class Work>
 void for_each_item(Queue& queue, int64_t count, int64_t item_bytes, const Work& work) {
-  share_out(queue, count, item_bytes, [&](int64_t first, int64_t last) {
+  parallel_for(queue, count, item_bytes, [&](int64_t first, int64_t last) {
     for (int64_t item = first; item < last; ++item) work(item);
   });
 }

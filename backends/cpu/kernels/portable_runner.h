@@ -6,19 +6,19 @@
 
 namespace strata {
 
-struct TeamOfOne {
+struct SingleThread {
   static constexpr int kLanes = 1;
   int lane() const { return 0; }
   float sum(float value) const { return value; }
-  float sum_before(float) const { return 0; }
-  void offer(uint64_t* place, uint64_t word) const { __atomic_store_n(place, word, __ATOMIC_RELAXED); }
+  float prefix_sum(float) const { return 0; }
+  void store_relaxed(uint64_t* place, uint64_t word) const { __atomic_store_n(place, word, __ATOMIC_RELAXED); }
 };
 
 template <class Op>
-struct TeamRunner {
+struct PortableRunner {
   static void enqueue(Queue& queue, const Op& op) {
     constexpr int kUsualBytes = 8 << 10;
-    for_each_item(queue, task_count(op), kUsualBytes, [&](int task) { perform(op, TeamOfOne{}, task); });
+    for_each_item(queue, task_count(op), kUsualBytes, [&](int task) { perform(op, SingleThread{}, task); });
   }
 };
 

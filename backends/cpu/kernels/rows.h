@@ -20,33 +20,33 @@ inline float inverse_norm(const float* row, int width, float epsilon) {
 }
 
 // In the order of the token's choices, whichever groups or waves computed them.
-inline void sum_terms(const ops::WeightedSum& terms, int64_t token, int width, float* __restrict sum) {
+inline void weighted_sum(const ops::WeightedSum& moe_sum, int64_t token, int width, float* __restrict sum) {
   std::fill_n(sum, width, 0.0f);
-  for (int64_t term = token * terms.count; term < (token + 1) * terms.count; ++term) {
-    const int64_t expert = terms.experts ? terms.experts[term] : 0;
+  for (int64_t term = token * moe_sum.count; term < (token + 1) * moe_sum.count; ++term) {
+    const int64_t expert = moe_sum.experts ? moe_sum.experts[term] : 0;
     if (expert < 0) continue;
-    const float* const values = terms.values + term * width;
-    const float* const biases = terms.biases ? terms.biases + expert * width : nullptr;
-    const float weight = terms.weights ? terms.weights[term] : 1;
+    const float* const values = moe_sum.values + term * width;
+    const float* const biases = moe_sum.biases ? moe_sum.biases + expert * width : nullptr;
+    const float weight = moe_sum.weights ? moe_sum.weights[term] : 1;
     for (int i = 0; i < width; ++i) sum[i] = multiply_add(weight, biases ? values[i] + biases[i] : values[i], sum[i]);
   }
-  if (terms.shared) {
-    const float weight = sigmoid(terms.shared_gates[token]);
-    for (int i = 0; i < width; ++i) sum[i] = multiply_add(weight, terms.shared[token * width + i], sum[i]);
+  if (moe_sum.shared) {
+    const float weight = sigmoid(moe_sum.shared_gates[token]);
+    for (int i = 0; i < width; ++i) sum[i] = multiply_add(weight, moe_sum.shared[token * width + i], sum[i]);
   }
-  for (int i = 0; i < width; ++i) sum[i] *= terms.scale;
+  for (int i = 0; i < width; ++i) sum[i] *= moe_sum.scale;
 }
 
 inline void combine(Queue& queue, const ops::Combine& op) {
   for_each_item(queue, op.tokens, sizeof(float) * op.width * (op.sum.count + 1),
-                [&](int64_t token) { sum_terms(op.sum, token, op.width, op.out + token * op.width); });
+                [&](int64_t token) { weighted_sum(op.sum, token, op.width, op.out + token * op.width); });
 }
 
-inline void normalise(Queue& queue, const ops::RmsNorm& op) {
+inline void rms_norm(Queue& queue, const ops::RmsNorm& op) {
   const int width = op.out.width;
   for_each_item(queue, op.tokens, sizeof(float) * width * (op.sum.count + 4), [&op, width](int64_t token) {
     float *const residual = op.residual + token * width, *const out = values_row(op.out, token);
-    sum_terms(op.sum, token, width, out);
+    weighted_sum(op.sum, token, width, out);
     for (int i = 0; i < width; ++i) residual[i] += out[i];
     const float inverse = inverse_norm(residual, width, op.epsilon);
     for (int i = 0; i < width; ++i) out[i] = residual[i] * op.norm_weight[i] * inverse;

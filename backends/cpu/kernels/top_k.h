@@ -9,7 +9,7 @@
 
 namespace strata {
 
-inline void route_token(const ops::TopK& op, int64_t token) {
+inline void top_k_token(const ops::TopK& op, int64_t token) {
   float logits[ops::kMaxExperts];
   for (int e = 0; e < op.experts; ++e) logits[e] = op.logits[token * op.experts + e] + (op.biases ? op.biases[e] : 0);
   int order[ops::kMaxExperts];
@@ -26,8 +26,8 @@ inline void route_token(const ops::TopK& op, int64_t token) {
   for (int i = 0; i < op.top_k; ++i) weights[i] /= total;
 }
 
-inline void route(Queue& queue, const ops::TopK& op) {
-  for_each_item(queue, op.tokens, 256 * op.experts, [&](int64_t token) { route_token(op, token); });
+inline void top_k(Queue& queue, const ops::TopK& op) {
+  for_each_item(queue, op.tokens, 256 * op.experts, [&](int64_t token) { top_k_token(op, token); });
 }
 
 // The pairs of a wave, counted by expert.
@@ -68,7 +68,7 @@ class Buckets {
   std::vector<int> uses_;
 };
 
-inline void sort(Queue&, const ops::SortByExpert& op) {
+inline void sort_by_expert(Queue&, const ops::SortByExpert& op) {
   const Buckets buckets(op.ids, op.pairs, op.experts, op.wave);
   buckets.fill(op.groups, op.slots);
   if (op.statistics) op.statistics[ops::kHits] += buckets.chosen();

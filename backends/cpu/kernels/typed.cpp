@@ -25,11 +25,11 @@ void dequantise(Queue& queue, const ops::Dequantise& op) {
 template <class Type>
 void list_kernels(std::vector<Entry>& entries) {
   entries.push_back(entry<ops::Dequantise, dequantise<Type>>("host"));
-  entries.push_back(entry<ops::Gemv, product<Type, multiply_simd<Type>>>("simd"));
-  entries.push_back(entry<ops::Gemv, product<Type, multiply_portable<Type>>>("portable"));
+  entries.push_back(entry<ops::Gemv, gemv<Type, multiply_simd<Type>>>("simd"));
+  entries.push_back(entry<ops::Gemv, gemv<Type, multiply_portable<Type>>>("portable"));
   if constexpr (kHasOctets<Type>) {
-    entries.push_back(entry<ops::HyperDown, gated_down<Type>>("host"));
-    entries.push_back(entry<ops::HyperUp, gated_up<Type>>("host"));
+    entries.push_back(entry<ops::HyperDown, hyper_down<Type>>("host"));
+    entries.push_back(entry<ops::HyperUp, hyper_up<Type>>("host"));
   }
 }
 

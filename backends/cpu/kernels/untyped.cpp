@@ -13,29 +13,29 @@
 namespace strata {
 
 inline void copy(Queue& queue, const ops::Copy& op) { queue.enqueue_copy(op.target, op.source, size_t(op.words) * 4); }
-inline void pull(Queue& queue, const ops::Fetch& op) { pull_misses(queue, op.misses); }
+inline void fetch(Queue& queue, const ops::Fetch& op) { fetch_misses(queue, op.misses); }
 
 void list_entries(std::vector<Entry>& entries) {
   entries = {
-      entry<ops::HyperNorm, gated_norm>("host"),
+      entry<ops::HyperNorm, hyper_norm>("host"),
       entry<ops::Copy, copy>("host"),
       entry<ops::Activate, activate_rows>("host"),
       entry<ops::Combine, combine>("host"),
-      entry<ops::RmsNorm, normalise>("host"),
-      entry<ops::TopK, route>("host"),
-      entry<ops::SortByExpert, sort>("host"),
-      entry<ops::CacheLookup, resolve>("host"),
-      entry<ops::Fetch, pull>("host"),
-      entry<ops::Rope, rotate>("host"),
-      entry<ops::DecodeAttention, attend>("host"),
+      entry<ops::RmsNorm, rms_norm>("host"),
+      entry<ops::TopK, top_k>("host"),
+      entry<ops::SortByExpert, sort_by_expert>("host"),
+      entry<ops::CacheLookup, cache_lookup>("host"),
+      entry<ops::Fetch, fetch>("host"),
+      entry<ops::Rope, rope>("host"),
+      entry<ops::DecodeAttention, decode_attention>("host"),
       entry<ops::ScoreGroups, score_groups>("host"),
-      entry<ops::HyperMean, gated_mean>("host"),
-      entry<ops::CausalConv, convolve>("host"),
-      entry<ops::DeltaRule, recur>("host"),
+      entry<ops::HyperMean, hyper_mean>("host"),
+      entry<ops::CausalConv, causal_conv>("host"),
+      entry<ops::DeltaRule, delta_rule>("host"),
       entry<ops::StageMisses, stage_misses>("host"),
-      entry<ops::FetchThroughRing, pull_through_ring>("host", true),
+      entry<ops::FetchThroughRing, fetch_through_ring>("host", true),
   };
-  add_team_entries<TeamRunner>(entries, "host");
+  add_portable_entries<PortableRunner>(entries, "host");
 }
 
 }  // namespace strata
