@@ -1,4 +1,4 @@
-"""The plugin for the host's own processor."""
+"""The plugin for the host's CPU."""
 
 import platform
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from strata_cpu import probe
 
 _NATIVE = {"x86_64": ["-march=native"], "aarch64": ["-march=native"], "ppc64le": ["-mcpu=native"]}
 _MATRIX_CORES = ops.Gemm, ops.FlashAttention, ops.ChunkedDeltaRule, ops.HyperDownGemm, ops.HyperUpGemm
-_OFFLOAD = ops.OffloadSubmit, ops.FetchStaged, ops.OffloadWait  # a GPU's side of it
+_OFFLOAD = ops.OffloadSubmit, ops.FetchStaged, ops.OffloadWait  # the GPU's side of CPU offload
 _OPERATIONS = [operation for operation in ops.OPERATIONS if operation not in (*_MATRIX_CORES, *_OFFLOAD)]
 _DEFAULT_NAMES: dict[type, str] = {ops.Gemv: "simd"}
 
@@ -38,7 +38,7 @@ class CpuPlugin(Plugin):
         self._instruction_flags = instruction_flags
 
     def devices(self) -> list[Device]:
-        widths = 32, 16, 64  # it has no sub-groups, so a setting meant for a GPU must not stop it
+        widths = 32, 16, 64  # a CPU has no warps, so a setting meant for a GPU must not stop it
         name, machine, cores = probe.name(), platform.machine(), probe.usable_cores()
         return [Device(0, name, machine, unified_memory=True, subgroup_widths=widths, is_gpu=False, cores=cores)]
 

@@ -1,4 +1,4 @@
-// The scalar words of the shared vocabulary, for the decoders, the cache's policy and the activation functions.
+// The CPU's scalar primitives, for the code that it shares with GPUs: common/quants and common/portable.
 #pragma once
 
 #include <cmath>
@@ -15,7 +15,7 @@
 
 namespace strata {
 
-// Neither assumes any alignment.
+// Neither load nor store assumes any alignment.
 template <class T>
 STRATA_DEVICE T load(const void* source) {
   T value;
@@ -71,7 +71,8 @@ constexpr float kRounder = 0x1.8p23f;
 
 STRATA_DEVICE int round_to_int(float x) { return int(to_bits(x + kRounder) - to_bits(kRounder)); }
 
-// 2ⁿ times a series in what is left. Unlike the C library's, it can be vectorised. The clamps give 0 and infinity.
+// Computes exp(x) as 2ⁿ times a series in the remainder. Unlike libm's, it can be vectorised. The clamps give 0 and
+// infinity.
 STRATA_DEVICE float exponential(float x) {
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   x = x < -88 ? -88 : x;

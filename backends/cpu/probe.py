@@ -1,4 +1,4 @@
-"""What Linux says of the processor, and of this process's share of it."""
+"""Reads the CPU's name, features and usable cores from Linux."""
 
 import os
 import platform
@@ -11,7 +11,7 @@ ROOT = Path("/")
 
 
 def _text(path: Path) -> str:
-    """Empty where the file is missing, as many are in a sandbox."""
+    """The file's text, which is empty where the file is missing, as many are in a sandbox."""
     try:
         with path.open(errors="replace") as file:
             return file.read(1 << 14)  # cpuinfo is slow to read to its end, and its first processor will do
@@ -33,7 +33,7 @@ def features() -> str:
 
 
 def _quotas() -> Iterator[float]:
-    """In cores, of this process's control group and of each above it, in either version of the interface."""
+    """The CPU quotas, in cores, of this process's cgroup and of each above it, under cgroup v1 or v2."""
     for line in _text(ROOT / "proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         if controllers and "cpu" not in controllers.split(","):
@@ -49,7 +49,7 @@ def _quotas() -> Iterator[float]:
 
 
 def usable_cores() -> int:
-    """A core's second thread adds no bandwidth, and threads beyond a quota only get the process throttled."""
+    """The physical cores within the quota. SMT adds no bandwidth, and threads beyond a quota get throttled."""
     cores = {
         _text(ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
         for cpu in os.sched_getaffinity(0)

@@ -1,4 +1,4 @@
-// The processor as a device. Work is done as it is enqueued, so there is never anything to wait for.
+// The CPU as a device. Work runs as it is enqueued, so there is never anything to wait for.
 #pragma once
 
 #include <unistd.h>

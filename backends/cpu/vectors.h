@@ -1,5 +1,5 @@
-// Vectors of 32-bit lanes. Kernels are written once over the compiler's generic vectors, and the few things that
-// those cannot say are here, for AVX-512 with VNNI, for AVX2, and for any other processor.
+// SIMD vectors of 32-bit lanes. Kernels are written once over the compiler's generic vectors. The few operations that
+// those cannot express are here, for AVX-512 with VNNI, for AVX2, and for any other CPU.
 #pragma once
 
 #include <utility>
@@ -33,7 +33,7 @@ template <uint32_t... Lane>
 constexpr Bits counting(std::integer_sequence<uint32_t, Lane...>) {
   return Bits{Lane...};
 }
-// Arithmetic on this is done by the compiler, so shuffles and shifts can be written as formulae of the lane.
+// Each lane's own index. It is a compile-time constant, so shuffles and shifts can be written as formulae of the lane.
 constexpr Bits kLane = counting(std::make_integer_sequence<uint32_t, kLanes>());
 
 STRATA_DEVICE Floats repeated(float value) { return value - Floats{}; }
@@ -101,7 +101,7 @@ STRATA_DEVICE Floats load_halves(const uint16_t* source, [[maybe_unused]] int co
 #endif
 }
 
-// A vector made of runs of RunBytes that lie `stride` apart.
+// Loads a vector from runs of RunBytes that lie `stride` apart.
 template <int RunBytes, int Bytes = sizeof(Bits)>
 STRATA_DEVICE Vector<uint32_t, Bytes / 4> load_runs(const uint8_t* source, int stride) {
   using Result = Vector<uint32_t, Bytes / 4>;
@@ -122,7 +122,7 @@ STRATA_DEVICE Vector<uint32_t, Bytes / 4> load_runs(const uint8_t* source, int s
   }
 }
 
-// Four bytes from each of some places that lie `stride` apart.
+// Loads four bytes from each of Count addresses that lie `stride` apart.
 template <int Count = kLanes / 2>
 STRATA_DEVICE Halves load_words(const uint8_t* source, int stride) {
   Vector<uint32_t, kLanes / 2> words{};
@@ -131,7 +131,7 @@ STRATA_DEVICE Halves load_words(const uint8_t* source, int stride) {
   return Halves(words);
 }
 
-// Of an array of Count fields of Width bits, the one that each lane names.
+// Loads, for each lane, field `which` of an array of Count fields of Width bits.
 template <int Count, int Width>
 STRATA_DEVICE Bits load_fields(const uint8_t* source, Bits which) {
   constexpr int kBytes = Count * Width / 8;
@@ -145,7 +145,7 @@ STRATA_DEVICE Bits load_fields(const uint8_t* source, Bits which) {
   return words >> which * Width % 32 & ~0u >> (32 - Width);
 }
 
-// The same for a single lane, so that one formula can serve both.
+// This overload takes a single lane, so that one formula can serve both.
 template <int Count, int Width>
 STRATA_DEVICE uint32_t load_fields(const uint8_t* source, int which) {
   source += which * Width / 8;
@@ -174,7 +174,7 @@ STRATA_DEVICE Bits look_up_halves(const uint16_t* table, Indices indices) {
   return (gather(both & 0xFFFF) & 0xFFFF) | gather(both >> 16) << 16;
 }
 #elif defined(STRATA_AVX2)
-// Many of these processors gather more slowly than they load one by one.
+// Many AVX2 CPUs gather more slowly than they load one by one.
 template <int Entries, class Indices>
 STRATA_DEVICE Bits look_up_halves(const uint16_t* table, Indices indices) {
   const auto four_lanes = [&](int first) __attribute__((always_inline)) {
@@ -192,14 +192,14 @@ STRATA_DEVICE Bits look_up_halves(const uint16_t* table, Indices indices) {
 
 constexpr int kSignedCodes = 8;  // as a number of bits: codes with fewer are unsigned
 
-// In each lane, the dot product of 16 codes with 16 signed bytes from -127 up, whose sum is in `x_sums`.
+// Returns, in each lane, the dot product of 16 codes with 16 signed bytes from -127 up, whose sum is in `x_sums`.
 template <int CodeBits>
 STRATA_DEVICE Floats dot_bytes(const Bits (&codes)[4], const Bits (&x)[4], [[maybe_unused]] Floats x_sums) {
   constexpr bool kSigned = CodeBits == kSignedCodes;
   [[maybe_unused]] constexpr int kAtOnce = CodeBits > 6 ? 1 : CodeBits == 6 ? 2 : 4;  // pairs that fit 16 bits
   Bits dots{};
 #if defined(STRATA_AVX512) || (defined(STRATA_AVX2) && defined(__AVXVNNI__))
-  // The instruction wants one side unsigned, so signed codes are raised by 128, which then comes off exactly.
+  // VNNI needs one side unsigned, so signed codes are biased by 128, which is then subtracted exactly.
   for (int i = 0; i < 4; ++i) {
     const Bits raised = kSigned ? codes[i] ^ 0x80808080 : codes[i];
 #ifdef STRATA_AVX512
@@ -252,7 +252,7 @@ STRATA_DEVICE float max_lanes(Floats values) {
   return values[0];
 }
 
-// Lane i of the result is the sum of vectors[i]'s lanes. The vectors are used up.
+// Lane i of the result is the sum of vectors[i]'s lanes. The vectors are overwritten.
 STRATA_DEVICE Floats sum_each(Floats (&vectors)[kLanes]) {
 #pragma GCC unroll 4
   for (int left = kLanes / 2; left > 0; left /= 2) {

@@ -45,7 +45,7 @@ def _banner(nvcc: str, driver: int | None) -> str:
 
 
 def _survey(driver: int | None) -> tuple[dict[str, str], list[str]]:
-    """Returns the banner of each nvcc that suits the driver, in order of preference, and what ails the others."""
+    """Returns the banner of each nvcc that suits the driver, in order of preference, and why the others do not."""
     banners, refusals = {}, []
     for nvcc in _candidates():
         try:

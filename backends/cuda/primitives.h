@@ -1,4 +1,4 @@
-// The vocabulary of the shared kernels, in CUDA. docs/extending.md says what each word must do.
+// The primitives that the shared GPU kernels are built on, in CUDA. docs/extending.md specifies each.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -42,7 +42,7 @@ STRATA_DEVICE uint32_t watch_host(uint32_t* word) {
   return value;
 }
 
-// A thread's view of its launch.
+// An Item is one thread's handle on its indices, shared memory, barriers and shuffles.
 struct Item {
   STRATA_DEVICE int thread() const { return threadIdx.x; }
   STRATA_DEVICE int threads() const { return blockDim.x; }
@@ -60,7 +60,7 @@ struct Item {
   STRATA_DEVICE void subgroup_barrier() const { __syncwarp(); }
   STRATA_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) const { return __shfl_xor_sync(~0u, value, mask); }
 
-  // From sm_80 the 16 bytes bypass the registers, so a thread can have any number of them in flight.
+  // Copies 16 bytes to shared memory. From sm_80, cp.async bypasses the registers, so any number can be in flight.
   STRATA_DEVICE void stage(void* local, const void* global) const {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(local))),
@@ -76,7 +76,8 @@ struct Item {
 #endif
   }
 
-  // The next kernel is released only after the wait, so no kernel overlaps more than its one predecessor.
+  // This is programmatic dependent launch (PDL). The next kernel is released only after the wait, so no kernel overlaps
+  // more than its one predecessor.
   STRATA_DEVICE void await_previous_kernel() const {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");

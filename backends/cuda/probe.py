@@ -1,4 +1,4 @@
-"""Asks the NVIDIA driver what is there, without creating a context."""
+"""Lists GPUs through the NVIDIA driver, without creating a context."""
 
 from typing import Any
 

@@ -81,7 +81,8 @@ class Queue {
     check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream), "copy memory");
   }
 
-  // A product's blocks can fill every multiprocessor, and a pull that queued behind them all would leave the link idle.
+  // Gives the stream high priority. A GEMV's blocks can fill every SM, and a fetch queued behind them would leave PCIe
+  // idle.
   void take_priority() {
     int least = 0, greatest = 0;
     check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "describe the device");
@@ -196,7 +197,7 @@ class Queue {
     return owned;
   }
 
-  // A refusal that the caller survives must not surface later as some launch's error.
+  // Clears an error that the caller handles, so that it does not surface later as some launch's error.
   static void* refused() {
     cudaGetLastError();
     return nullptr;
@@ -205,7 +206,7 @@ class Queue {
   int device_;
   bool graphs_;
   bool is_away_ = false;  // the latest work went onto a caller's stream
-  Stamp latest_;          // and ends here
+  Stamp latest_;          // marks the end of that work
   unsigned long long callers_id_ = 0;
 };
 

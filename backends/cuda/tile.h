@@ -1,4 +1,4 @@
-// Tiles on the tensor cores, from sm_80. portable_tile.h says what each call does.
+// MMA of 16 x 16 tiles on the tensor cores, from sm_80. gpu/portable_tile.h specifies each call.
 #pragma once
 
 #include "gpu/portable_tile.h"
@@ -7,7 +7,8 @@ namespace strata {
 
 template <bool Bfloat>
 struct TensorTiles {
-  // Four 8 x 8 quarters: lines 0-7 and then 8-15 of the first eight depths, and the same of the last eight.
+  // An operand is four 8 x 8 quarters: lines 0-7 and then 8-15 of the first eight depths, and the same of the last
+  // eight.
   struct Operand {
     uint32_t quarters[4];
   };
@@ -15,7 +16,7 @@ struct TensorTiles {
     float halves[2][4];  // columns 0-7 and 8-15
   };
 
-  // Each lane names one row of one quarter.
+  // For ldmatrix, each lane gives the address of one row of one quarter.
   static STRATA_DEVICE uint32_t lane_address(Item item, const uint16_t* tile, int stride) {
     const uint32_t lane = uint32_t(item.thread()) % 32;
     return __cvta_generic_to_shared(tile + lane % 16 * stride + lane / 16 * 8);

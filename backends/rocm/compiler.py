@@ -27,7 +27,7 @@ class _Installation:
 
     @property
     def runtime(self) -> Path:
-        """By the name that the loader uses, which ends in the major version."""
+        """The HIP runtime library, by its soname, which ends in the major version."""
         folders = ("lib", "lib64", "lib/*-linux-gnu")
         names = ("libamdhip64.so.[0-9][0-9]", "libamdhip64.so.[0-9]")
         return self.find("the HIP runtime", *(f"{folder}/{name}" for folder in folders for name in names))

@@ -1,6 +1,6 @@
-// The vocabulary of the shared kernels, in HIP. docs/extending.md says what each word must do.
+// The primitives that the shared GPU kernels are built on, in HIP. docs/extending.md specifies each.
 //
-// It is made of clang's builtins, without hip_runtime.h: that header refuses waves of 64 on RDNA, where its own
+// They use clang's builtins, without hip_runtime.h: that header refuses waves of 64 on RDNA, where its own
 // shuffles would be wrong.
 #pragma once
 
@@ -14,12 +14,12 @@
 #define STRATA_RDNA
 #endif
 
-// From ROCm's device libraries.
+// ROCm's device libraries define this.
 extern "C" __device__ __attribute__((const)) size_t __ockl_get_num_groups(uint32_t axis);
 
 namespace strata {
 
-// From the recipe, because the host's pass needs it too, and the compiler's own macro is wrong there.
+// The build passes the wave's size in, because the host pass needs it too, and the compiler's own macro is wrong there.
 constexpr int kSubgroup = STRATA_WAVE;
 
 STRATA_DEVICE int dot4(uint32_t a, uint32_t b, int sum) {
@@ -63,7 +63,7 @@ STRATA_DEVICE uint32_t watch_host(uint32_t* word) {
   return __hip_atomic_load(word, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
-// A thread's view of its launch.
+// An Item is one thread's handle on its indices, shared memory (LDS), barriers and shuffles.
 struct Item {
   STRATA_DEVICE int thread() const { return __builtin_amdgcn_workitem_id_x(); }
   STRATA_DEVICE int threads() const { return __builtin_amdgcn_workgroup_size_x(); }

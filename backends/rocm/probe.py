@@ -1,4 +1,4 @@
-"""Asks the HIP runtime what is there."""
+"""Lists GPUs through the HIP runtime."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 from strata_core.runtime.interface import BackendError, Device
 from strata_rocm.targets import build_target, wave_widths
 
-# These are made only as parts of processors, so they have unified memory whether or not a runtime says so.
+# These exist only in APUs, so they have unified memory whether or not a runtime says so.
 _APUS = frozenset(f"gfx{n}" for n in ("902", "909", "90c", 1013, 1033, 1035, 1036, 1103, 1150, 1151, 1152, 1153))
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 

@@ -143,7 +143,7 @@ class Queue {
     return owned;
   }
 
-  // A refusal that the caller survives must not surface later as another library's error.
+  // Clears an error that the caller handles, so that it does not surface later as another library's error.
   static void* refused() {
     (void)hipGetLastError();
     return nullptr;
@@ -152,7 +152,7 @@ class Queue {
   int device_;
   bool graphs_;
   bool is_away_ = false;  // the latest work went onto a caller's stream
-  Stamp latest_;          // and ends here
+  Stamp latest_;          // marks the end of that work
 };
 
 }  // namespace strata

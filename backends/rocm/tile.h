@@ -1,4 +1,4 @@
-// Tiles on RDNA 3 and 4's WMMA, in waves of 32. portable_tile.h says what each call does.
+// MMA of 16 x 16 tiles on RDNA 3 and 4's WMMA, in waves of 32. gpu/portable_tile.h specifies each call.
 #pragma once
 
 #include <type_traits>

@@ -1,4 +1,4 @@
-// The vocabulary of the shared kernels, in SYCL. docs/extending.md says what each word must do.
+// The primitives that the shared GPU kernels are built on, in SYCL. docs/extending.md specifies each.
 #pragma once
 
 #include "gpu/grid.h"
@@ -46,7 +46,8 @@ using SharedWord = sycl::atomic_ref<uint32_t, sycl::memory_order::acq_rel, sycl:
 STRATA_DEVICE void signal_host(uint32_t* word, uint32_t value) { SharedWord(*word).store(value); }
 STRATA_DEVICE uint32_t watch_host(uint32_t* word) { return SharedWord(*word).load(); }
 
-// A thread's view of its launch. SYCL's last dimension is the one that varies fastest.
+// An Item is one thread's handle on its indices, shared local memory, barriers and shuffles. SYCL's last dimension is
+// the one that varies fastest.
 struct Item {
   sycl::nd_item<2> item;
   uint8_t* local;

@@ -12,7 +12,7 @@
 
 namespace strata {
 
-// Python is shown std::runtime_errors, which say what was being done.
+// Runs a SYCL call, and turns its exception into a std::runtime_error that names the action, for Python.
 template <class Call>
 auto checked(const char* action, const Call& call) {
   try {
@@ -47,7 +47,7 @@ class Queue : public HostClock {
     checked("free memory", [&] { sycl::free(memory, stream); });
   }
 
-  // Only Level Zero tells what is free; elsewhere this is all that the device has.
+  // Only Level Zero reports free memory; elsewhere this returns the device's total.
   size_t free_bytes() {
     return checked("measure free memory", [&]() -> size_t {
       const sycl::device device = stream.get_device();

@@ -1,4 +1,4 @@
-// Tiles on Xe2's matrix engines (XMX), through joint_matrix. portable_tile.h says what each call does.
+// MMA of 16 x 16 tiles on Xe2's matrix engines (XMX), through joint_matrix. gpu/portable_tile.h specifies each call.
 //
 // Xe-HPG has matrix engines too, but its compiler takes joint_matrix only in sub-groups of 8, and the kernels need 16.
 #pragma once
@@ -18,8 +18,8 @@ struct Tiles {
   using Element = std::conditional_t<Bfloat, sycl::ext::oneapi::bfloat16, sycl::half>;
   static constexpr int kHalfRows = 8;
 
-  // A joint_matrix cannot be copied, and its type says which side of a product it is for. So an operand is only a
-  // place, which the multiplication reads. `Right` is the layout that it has as a right side, of depths by columns.
+  // A joint_matrix cannot be copied, and its type says which operand of an MMA it is. So an Operand here is only an
+  // address, which `multiply` loads from. `Right` is its layout as a right operand, of depths by columns.
   template <xmx::layout Right>
   struct Place {
     const uint16_t* elements;

@@ -1,7 +1,7 @@
-// How activations are stored for products.
+// The layouts of activations for GEMV and GEMM: float32, bfloat16, and packed (quantised to int8 in blocks of 32).
 //
-// A packed row is three planes of 16 bytes a block: the first 16 codes, the last 16, and the BlockScales.
-// Neighbouring lanes work on neighbouring blocks, so each of their loads is then one contiguous run.
+// A packed row is three planes of 16 bytes a block: the first 16 codes, the last 16, and the BlockScales. Neighbouring
+// lanes work on neighbouring blocks, so their loads are coalesced.
 #pragma once
 
 #include "gpu/basics.h"
@@ -12,7 +12,7 @@ namespace strata {
 
 struct alignas(16) BlockScales {
   float scale;
-  float half_sums[2];  // of the values as rounded, which is what a weight's offset must meet
+  float half_sums[2];  // sums of the quantised values, which a weight's offset multiplies
   float sum;
 };
 
@@ -49,9 +49,9 @@ struct QuadCodes {
   uint32_t codes, sum;
 };
 
-// Eight neighbouring lanes round one block to 8 bits. The whole sub-group must call.
+// Eight neighbouring lanes quantise one block to int8. The whole warp must call.
 STRATA_DEVICE QuadCodes quantise_quad(Item item, const Quad& values) {
-  // Magnitudes are compared as integers, among which NaN is the greatest: it reaches the scale and is not lost.
+  // Magnitudes are compared as integers, among which NaN is the greatest, so a NaN propagates to the scale.
   uint32_t largest = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) largest = greater(largest, to_bits(values.at[i]) & 0x7FFFFFFF);
@@ -68,7 +68,7 @@ STRATA_DEVICE QuadCodes quantise_quad(Item item, const Quad& values) {
   return {scale, codes, sum};
 }
 
-// Eight neighbouring lanes store one block; `quad` counts from the row's start. The whole sub-group must call.
+// Eight neighbouring lanes store one block; `quad` counts from the row's start. The whole warp must call.
 STRATA_DEVICE void store_activations(Item item, const ops::Activations& rows, int row, int quad, Quad values,
                                      bool active) {
   if (active && rows.values) as<Quad>(values_row(rows, row) + 4 * quad) = values;
@@ -90,7 +90,7 @@ STRATA_DEVICE void store_activations(Item item, const ops::Activations& rows, in
         scale, {scale * float(half), scale * float(other_half)}, scale * float(half + other_half)};
 }
 
-// sum + weights · activations
+// Returns sum + weights · activations for 32 weights, by int8 dot products (dp4a).
 template <class Type>
 STRATA_DEVICE float add_dot(float sum, const Unit& weights, const PackedBlock& x) {
   int dots[2] = {0, 0};

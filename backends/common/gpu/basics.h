@@ -1,8 +1,12 @@
-// Small tools that the kernels share, built on a vendor's primitives.
+// Helpers that the GPU kernels share (vector loads, warp and block reductions), built on a vendor's primitives.h.
 //
-// A kernel is a struct of its arguments with kMaxThreads and `void operator()(Item) const`. It must call
-// item.await_previous_kernel() before it writes anything, reads what that kernel may write, or returns.
-// Every thread of a sub-group must reach each shuffle, so tails are masked at the store and not by leaving early.
+// The primitives have SYCL's names: a subgroup is a warp (a wave, on AMD), shared memory is shared memory (LDS), and an
+// Item is a thread. item.stage() is an asynchronous 16-byte copy from global to shared memory (cp.async).
+//
+// A kernel is a struct of its arguments with kMaxThreads and `void operator()(Item) const`. It may start while the
+// previous kernel still runs (programmatic dependent launch), so it must call item.await_previous_kernel() before it
+// writes anything, reads what that kernel may write, or returns. Every thread of a warp must reach each shuffle, so
+// tails are masked at the store and not by leaving early.
 #pragma once
 
 #include "operations.h"
@@ -13,7 +17,7 @@ namespace strata {
 
 constexpr float kLowestFloat = -3.4e38f;
 
-// Four floats that move as one 16-byte access.
+// A Quad is four floats that move as one 16-byte access, like CUDA's float4.
 struct alignas(16) Quad {
   float at[4];
 };
@@ -38,7 +42,7 @@ STRATA_DEVICE Quad scaled(float factor, Quad quad) {
   return quad;
 }
 
-// A norm's first pass over four values: multiplies their gains by them, and adds up their squares.
+// RMSNorm's first pass over four values: multiplies the norm's weights by them in place, and adds up their squares.
 STRATA_DEVICE void norm_first_pass(const Quad& values, Quad& norm_weights, float& squares) {
   Quad weighted = norm_weights;
 #pragma unroll
@@ -49,7 +53,7 @@ STRATA_DEVICE void norm_first_pass(const Quad& values, Quad& norm_weights, float
   norm_weights = weighted;
 }
 
-// Elements [first, first + 4) of a row of any width, with zeros beyond its end.
+// Loads elements [first, first + 4) of a row of any width, with zeros past its end.
 STRATA_DEVICE Quad load_quad(const float* row, int first, int width) {
   if (width % 4 == 0) return first < width ? as<Quad>(row + first) : Quad{};
   Quad quad;
@@ -58,7 +62,7 @@ STRATA_DEVICE Quad load_quad(const float* row, int first, int width) {
   return quad;
 }
 
-// Each run of `lanes` threads (a power of two, up to a sub-group) gets its own total.
+// A butterfly reduction. Each group of `lanes` threads (a power of two, up to a warp) gets its own result.
 template <class Combine>
 STRATA_DEVICE uint32_t reduce_lanes(Item item, uint32_t value, int lanes, Combine combine) {
 #pragma unroll
@@ -85,7 +89,7 @@ STRATA_DEVICE uint32_t max_words(Item item, uint32_t value, int lanes) {
   return reduce_lanes(item, value, lanes, [](uint32_t a, uint32_t b) { return greater(a, b); });
 }
 
-// sum_lanes for runs of several sub-groups. `partials` is local memory, a float for each sub-group of the block.
+// Sums over groups of `threads`, which may span warps. `partials` is shared memory, a float for each warp of the block.
 STRATA_DEVICE float sum_threads(Item item, float value, int threads, float* partials) {
   value = sum_lanes(item, value, threads);
   if (threads <= kSubgroup) return value;

@@ -1,4 +1,5 @@
-// The cache's lookup, eviction and admission for one layer, in a single block, so that a step needs no host.
+// The expert cache's lookup, eviction and admission for one layer. It runs in a single block, so decode needs no host
+// sync.
 #pragma once
 
 #include "gpu/forecast.h"
@@ -12,20 +13,20 @@ struct CacheLookupKernel {
   static constexpr int kSubgroups = kMaxThreads / kSubgroup;
   ops::CacheLookup op;
 
-  // A slot's key above its number, so that the least goes first.
+  // A victim has the slot's eviction key in its high word and the slot in its low word, so the least is evicted first.
   using Victim = uint64_t;
   static constexpr Victim kNoVictim = ~Victim(0);
 
-  // Local memory. `Expert` records follow it, one for each of the layer's, and then a byte for each.
+  // The head of shared memory. An `Expert` for each of the layer's experts follows it, and then a byte for each.
   struct Tally {
-    alignas(16) Victim victims[2][kSubgroups];  // alternate misses use alternate rows, which spares a barrier
+    alignas(16) Victim victims[2][kSubgroups];  // double-buffered, which saves a barrier for each miss
     int groups, hits, misses, evictions;
     int cut_expert;
     HistoryEntry::VoteCounts counts;
   };
   struct Expert : Bucket {
-    int nth_missing;  // not about this expert: entry n lists the nth miss found
-    int score;        // its votes, until it is looked up
+    int nth_missing;  // a separate list: entry n is the nth miss found
+    int score;        // holds its votes until look_up
   };
 
   STRATA_DEVICE void operator()(Item item) const {
@@ -34,7 +35,7 @@ struct CacheLookupKernel {
     uint8_t* const is_newest = &as<uint8_t>(experts + op.experts);
     const int own_first = op.first + item.thread();
 
-    // The vote needs nothing of this token's, so it is taken while the router still runs.
+    // The forecast does not depend on this token's routing, so it is computed while the router still runs.
     const uint32_t now = *op.pool.clock + 1;
     const uint32_t fraction = op.split.fraction ? *op.split.fraction : 0;
     const HistoryEntry token(item, op);
@@ -47,7 +48,7 @@ struct CacheLookupKernel {
     token.vote(item, op, tally.counts, [&](int e, uint32_t votes) { item.add_local(&experts[e].score, votes); });
     item.await_previous_kernel();
 
-    // The bytes are counted up through their words, since a token may name an expert twice.
+    // The flags are bytes, set by atomic adds to their words, since a token may name an expert twice.
     if (const int i = kMaxThreads - 1 - item.thread(); i < ops::kHistoryWidth)
       if (const int e = history_id(op, 0, i); e < op.experts)
         item.add_local(&as<int>(is_newest) + e / 4, 1 << e % 4 * 8);
@@ -56,7 +57,7 @@ struct CacheLookupKernel {
     item.barrier();
 
     for (int e = own_first; e < op.last; e += kMaxThreads) look_up(item, tally, experts, e, now);
-    if (op.last == op.experts) token.shift_history(item, op, is_newest);  // so that every wave sees the same vote
+    if (op.last == op.experts) token.shift_history(item, op, is_newest);  // last, so that all waves see one forecast
     item.barrier();
     const MissSplit split = split_misses(op.split, fraction, tally.misses);
     if (split.amount) offload_misses(item, tally, experts, split.whole);
@@ -82,7 +83,7 @@ struct CacheLookupKernel {
     }
     if (const int i = item.thread(); op.split.fraction && i < ops::kSummaryWords)
       job.summary[i] = i == ops::kAmount ? split.amount : i == ops::kCutOff ? split.cut_off : tally.cut_expert;
-    // Another sub-group than the one that writes the groups, since each of these waits for a load.
+    // Another warp than the one that writes the groups, since each of these waits for a load.
     if (const int i = kMaxThreads - 1 - item.thread(); i <= ops::kEvictions)
       op.statistics[i] += i == ops::kHits ? tally.hits : i == ops::kMisses ? tally.misses : tally.evictions;
   }
@@ -102,7 +103,8 @@ struct CacheLookupKernel {
     }
   }
 
-  // The `whole` misses of least score lose their uses here, and the next is the one to cut.
+  // Offloads the `whole` misses of lowest score to the CPU, by clearing their uses. The next is split between CPU and
+  // GPU.
   STRATA_DEVICE void offload_misses(Item item, Tally& tally, Expert* experts, int whole) const {
     const auto key = [&](int miss) {
       const int e = experts[miss].nth_missing;
@@ -117,7 +119,7 @@ struct CacheLookupKernel {
     item.barrier();
   }
 
-  // The first two of this thread's share of the slots, from `least` on.
+  // Finds the two least victims, from `least` on, among this thread's slots.
   STRATA_DEVICE void find_victims(Item item, uint32_t now, Victim least, Victim& first, Victim& second) const {
     first = second = kNoVictim;
 #pragma unroll 8
@@ -128,7 +130,8 @@ struct CacheLookupKernel {
     }
   }
 
-  // A round for each victim. It waits for global memory only if a thread has lost both of its own, which is rare.
+  // Each round picks one victim. It reads global memory again only if both of a thread's candidates are taken, which is
+  // rare.
   STRATA_DEVICE void choose_victims(Item item, Tally& tally, int count, uint32_t now) const {
     Victim own = kNoVictim, spare = kNoVictim, best = 0;
     bool must_look = true;
@@ -148,7 +151,7 @@ struct CacheLookupKernel {
     item.barrier();
   }
 
-  // The victims go to the misses that were not handed over, in the order of the experts' numbers.
+  // Gives the victims' slots to the misses that were not offloaded, in the order of the experts' ids.
   STRATA_DEVICE void admit_misses(Item item, Tally& tally, Expert* experts, uint32_t now) const {
     for (int miss = item.thread(), misses = tally.misses; miss < misses; miss += kMaxThreads) {
       const int e = experts[miss].nth_missing;

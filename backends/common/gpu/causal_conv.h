@@ -1,7 +1,7 @@
-// A causal convolution of each channel along the tokens.
+// Depthwise causal conv1d along the tokens, followed by SiLU.
 //
-// A block takes one head for kMaxReach tokens. So only the first tokens' block reads the history, and it may rewrite
-// it. Eight lanes take a token.
+// A block takes one head for kMaxReach tokens. So only the first tokens' block reads the conv state (`history`), and it
+// may overwrite it. Eight lanes take a token.
 #pragma once
 
 #include "gpu/basics.h"

@@ -1,13 +1,13 @@
-// The gated delta rule for a prompt, on matrix cores, a run of 32 tokens at a time.
+// The gated delta rule in chunked form, for prefill, on matrix cores. A chunk is 32 tokens.
 //
-// Let S be the state before a run, and d(s, t) the decay from after token s to after token t. What the tokens write, U,
-// solves a triangular system, and the rest is products:
+// Let S be the state before a chunk, and d(s, t) the decay from after token s to after token t. The tokens' updates, U,
+// solve a triangular system, and the rest is matrix products:
 //
-//   U = T (V - d(start, t) K S)     where T inverts  u[t] / strength[t] + the sum over s < t of d(s, t) k[t]·k[s] u[s]
+//   U = T (V - d(start, t) K S)     where T inverts  u[t] / beta[t] + the sum over s < t of d(s, t) k[t]·k[s] u[s]
 //   O = d(start, t) Q S + P U       where P[t][s] = d(s, t) q[t]·k[s] for s <= t
 //   S' = d(start, end) S + Kᵀ d(s, end) U
 //
-// T and P do not depend on S, so one kernel makes them for all runs at once, and a second walks through the runs.
+// T and P do not depend on S, so one kernel computes them for all chunks in parallel, and a second scans the chunks.
 // Operands are rounded to float16. The state itself stays in float32.
 #pragma once
 
@@ -16,8 +16,8 @@
 
 namespace strata {
 
-// What the first kernel leaves for the second, in the form that it has in local memory. Rows are padded by 16 bytes,
-// which puts those of a tile in different banks. Tokens beyond the end, and elements beyond the size, are zero.
+// The scratch that the first kernel leaves for the second, laid out as in shared memory. Rows are padded by 16 bytes to
+// avoid bank conflicts. Tokens past the end, and elements past the head's size, are zero.
 struct DeltaChunks {
   static constexpr int kChunk = ops::kDeltaRun, kSize = ops::kMaxDeltaSize, kLine = kSize + 8, kChunkLine = kChunk + 8;
 
@@ -47,14 +47,14 @@ struct DeltaChunks {
   }
 };
 
-// A block takes one run for the heads that share a key. A thread takes one column of one head's T and P.
+// A block takes one chunk for the heads that share a key head. A thread takes one column of one head's T and P.
 struct PrepareChunksKernel : DeltaChunks {
   using Tile = Tiles<false>;
   static constexpr int kMaxThreads = 128, kHeads = kMaxThreads / kChunk;
 
   struct Local {
     Pair pair;
-    float dots[2][kChunk][kChunk + 4];  // of each query, and then of each key, with the keys
+    float dots[2][kChunk][kChunk + 4];  // Q Kᵀ, then K Kᵀ
     float betas[kHeads][kChunk], log_decays[kHeads][kChunk];
   };
 
@@ -123,8 +123,8 @@ struct PrepareChunksKernel : DeltaChunks {
   }
 };
 
-// A sub-group holds 16 values' columns of a head's state in its sums. Everything is transposed, with those values as
-// the rows, so that each result is the left operand of the next product.
+// A warp holds 16 value columns of a head's state in its accumulators. Everything is transposed, with those values as
+// the rows, so that each result is the left operand of the next matrix product.
 struct ScanChunksKernel : DeltaChunks {
   using Tile = Tiles<false>;
   using Sums = typename Tile::Sums;
@@ -133,7 +133,7 @@ struct ScanChunksKernel : DeltaChunks {
   using Exchange = uint16_t[16][kLine];
   float* values;
 
-  // The next run's inputs arrive during this one. Its queries can wait until this one's have been used.
+  // The next chunk's inputs load during this one. Its queries can wait until this one's have been used.
   struct Local {
     Vectors keys[2], queries;
     Mixing mixings[2];
@@ -214,7 +214,8 @@ struct ScanChunksKernel : DeltaChunks {
       item.barrier();
       if (chunk + 1 < chunks) stage(item, local.queries, pair(chunk + 1, key_head).queries);
 
-      // The exchange now holds three things side by side: what T multiplies, U, and U as it is at the run's end.
+      // The exchange buffer now holds three things side by side: what T multiplies, U, and U decayed to the chunk's
+      // end.
       owned = 0;
       for_each(item, recalled, [&](float& x, int v, int t) {
         exchange[v][t] = to_half(multiply_add(-mixed.from_start[t], x, given[owned++]));

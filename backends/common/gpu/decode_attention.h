@@ -1,5 +1,5 @@
-// Attention for a few tokens over a long context, in two kernels: the context is cut into splits so that every
-// multiprocessor has work, and the splits' partial softmaxes are then merged.
+// Decode attention (flash decoding): a few tokens attend to a long KV cache, in two kernels. The first cuts the context
+// into splits so that every SM has work, and the second merges the splits' partial softmaxes.
 #pragma once
 
 #include "gpu/kv_cache.h"
@@ -10,7 +10,7 @@ namespace strata {
 
 constexpr int kTilePositions = 32;
 
-// The cuts depend on a token's own position alone, so its result is the same in any window or chunk.
+// The splits depend only on a token's own position, so its result is the same in any decode batch or prefill chunk.
 struct Splits {
   int length, span, count;
 
@@ -20,7 +20,7 @@ struct Splits {
         count(divide_up(length, span)) {}
 };
 
-// A split's result: head_size weighted values, then a Quad of the greatest score and the sum of the weights.
+// A split's partial result is head_size weighted values, then a Quad with the maximum score and the softmax's sum.
 STRATA_DEVICE float* partial(const ops::DecodeAttention& op, int token, int head, int split) {
   return op.scratch + ((size_t(token) * op.heads + head) * ops::kAttentionSplits + split) * (op.kv.head_size + 4);
 }
@@ -62,7 +62,7 @@ struct MergeSplitsKernel {
     return merged;
   }
 
-  // A block makes one 32-value block of the output.
+  // A thread block produces 32 values of the output, which is one quantisation block.
   STRATA_DEVICE void operator()(Item item) const {
     const int token = item.block_y(), size = op.kv.head_size;
     const int lane = item.thread() % kQuadsInBlock, part = item.thread() / kQuadsInBlock;
@@ -93,8 +93,8 @@ struct MergeSplitsKernel {
   }
 };
 
-// A block takes one split for query heads that share their keys, with a sub-group for each head. Lanes lie along
-// the positions while they score, and along the head while they gather values.
+// A block takes one split for query heads that share a KV head (GQA), with a warp for each query head. Lanes are spread
+// over the positions for Q·K, and over the head's elements for the weighted sum of V.
 struct DecodeAttentionKernel {
   static constexpr int kMostHeads = 8;
   static constexpr int kMaxThreads = kMostHeads * kSubgroup;
@@ -103,11 +103,11 @@ struct DecodeAttentionKernel {
   ops::DecodeAttention op;
   int block_heads;
 
-  // Rows of keys are padded by 16 bytes, so that lanes reading down a column meet different banks.
+  // Rows of keys are padded by 16 bytes, so that lanes reading down a column have no bank conflicts.
   static constexpr int key_row_bytes(int size) { return 2 * size + 16; }
   static constexpr int tile_bytes(int size) { return kTilePositions * (key_row_bytes(size) + 2 * size); }
 
-  // Rows [first, last) of the tile that starts at `start`.
+  // Copies rows [first, last) of the KV tile that starts at `start` to shared memory.
   STRATA_DEVICE void stage_rows(Item item, const AttentionMask& mask, int kv_head, int start, int first,
                                 int last) const {
     const int size = op.kv.head_size, runs = size / 8;
@@ -142,7 +142,7 @@ struct DecodeAttentionKernel {
     const int head = item.block_y() % batches * block_heads + subgroup, kv_head = head / (op.heads / op.kv.kv_heads);
     const AttentionMask mask(op, token);
     const Splits splits(mask);
-    const int cached = mask.groups ? 0 : *op.position - mask.first;  // as many were stored by earlier steps
+    const int cached = mask.groups ? 0 : *op.position - mask.first;  // positions that earlier steps stored
     const int begin = item.block_x() * splits.span, end = lesser(begin + splits.span, splits.length);
     if (begin >= end) return item.await_previous_kernel();
 
@@ -157,7 +157,7 @@ struct DecodeAttentionKernel {
     const size_t query_row = size_t(op.first_token + token) * (op.heads + 2 * op.kv.kv_heads) + head;
     for (int i = 4 * lane; i < size; i += 4 * kSubgroup) item.stage(query + i, op.qkv + query_row * size + i);
 
-    float top = kLowestFloat, total = 0;  // each lane totals its own positions
+    float top = kLowestFloat, total = 0;  // each lane sums its own positions
     Quad sums[kLaneQuads] = {};
     for (int start = begin; start < end; start += kTilePositions, staged = 0) {
       const int count = lesser(end - start, kTilePositions);

@@ -1,8 +1,8 @@
-// The gated delta rule, token by token, with the state in registers from the first to the last.
+// The gated delta rule (Gated DeltaNet) in recurrent form, for decode. The state stays in registers for all the tokens.
 //
-// A block takes a head, so that it can also normalise and gate what it has made. Each element of the value has a column
-// of the state to itself, [heads, values, keys] in memory, which four lanes share. Inputs are staged a window at a
-// time, which leaves two reductions over those lanes as a token's only wait.
+// A block takes a head, so that it can also apply the output's RMSNorm and gate. Each element of the value has its own
+// column of the state, [heads, values, keys] in memory, which four lanes share. Inputs are copied to shared memory a
+// batch at a time, which leaves two reductions over those lanes as a token's only latency.
 #pragma once
 
 #include "gpu/activations.h"
@@ -10,7 +10,7 @@
 
 namespace strata {
 
-// Eight lanes turn one head's `values` into its part of the output. The whole sub-group must call.
+// Eight lanes apply the RMSNorm and gate to one head's `values`, and store the output. The whole warp must call.
 STRATA_DEVICE void gate_head(Item item, const ops::DeltaRule& op, int token, int head, const Quad* values,
                              const Quad* gates, const Quad* norm_weight, bool active) {
   constexpr int kBlocks = ops::kMaxDeltaSize / ops::kActivationBlock;
@@ -42,7 +42,7 @@ struct DeltaRuleKernel {
 
   struct Staged {
     Quad query[kQuads], key[kQuads], gates[kQuads];
-    Quad value[kQuads];  // which the output replaces
+    Quad value[kQuads];  // the output overwrites it
     float beta, decay;
   };
   struct Local {
@@ -86,7 +86,7 @@ struct DeltaRuleKernel {
     Local& local = as<Local>(item.local_memory());
     const float scale = 1 / square_root(float(op.size));
 
-    // An earlier step wrote the state, so it is loaded while the convolution still runs.
+    // An earlier step wrote the state, so it can be loaded while the causal conv still runs.
     Quad state[kLaneQuads];
 #pragma unroll
     for (int i = 0; i < kLaneQuads; ++i)

@@ -1,4 +1,4 @@
-// Turns blocks into floats, for the few rows of an embedding that a step needs.
+// Dequantises GGUF blocks to float32, for the few rows of an embedding that a step needs.
 #pragma once
 
 #include "gpu/basics.h"

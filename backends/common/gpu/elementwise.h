@@ -1,4 +1,5 @@
-// Kernels in which a thread takes a word, or four neighbouring elements of a row.
+// Elementwise kernels: copy, gated activation, and the MoE's weighted sum. A thread takes a word, or four floats of a
+// row.
 #pragma once
 
 #include "gpu/activations.h"

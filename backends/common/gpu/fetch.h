@@ -1,4 +1,4 @@
-// Brings missed experts into their slots.
+// Fetches missed experts from host memory into their cache slots, by zero-copy reads over PCIe.
 #pragma once
 
 #include "gpu/basics.h"
@@ -10,9 +10,9 @@ namespace strata {
 STRATA_DEVICE Words<4> in_registers(const Words<4>& words) { return {{words[0], words[1], words[2], words[3]}}; }
 STRATA_DEVICE uint8_t in_registers(uint8_t byte) { return byte; }
 
-// Reads over the link take microseconds, so each thread issues several before it waits for the first. A file's
-// tensors start on any 32 bytes, and a read that straddles a line crosses the link as two short packets, so the
-// threads are laid on the source's lines and not on the expert's start.
+// Reads over PCIe take microseconds, so each thread issues several before it waits for the first. A GGUF tensor is only
+// 32-byte aligned, and a read that straddles a cache line crosses PCIe as two short packets, so the threads are aligned
+// to the source's lines and not to the expert's start.
 template <class Word>
 STRATA_DEVICE void copy_strided(Word* target, const Word* source, uint32_t count, int thread, int threads) {
   constexpr int kInFlight = 4, kLineBytes = 512;
@@ -28,7 +28,8 @@ STRATA_DEVICE void copy_strided(Word* target, const Word* source, uint32_t count
   }
 }
 
-// The share of `block`, one of misses.blocks. A few blocks fill the link and leave the device to the arithmetic.
+// Copies the part that falls to `block`, one of misses.blocks. A few blocks saturate PCIe, and leave the other SMs
+// free.
 STRATA_DEVICE void fetch_misses(Item item, const ops::Misses& misses, int block) {
   const int thread = block * item.threads() + item.thread(), threads = misses.blocks * item.threads();
   const int count = misses.words[0];

@@ -1,9 +1,9 @@
-// Attention for a prompt, on matrix cores, with a running softmax.
+// Flash attention for prefill, on matrix cores, with an online softmax.
 //
-// A block takes up to 64 queries that share a head of keys: the heads of one token, then of the next. A sub-group owns
-// 16 of them. Keys go by in tiles that start at multiples of 32, and a tile of which a query sees nothing adds exactly
-// zero. So a result does not depend on where the prompt was cut into chunks, and sparse attention can pass over the
-// tiles that none of the block's tokens has selected.
+// A block takes up to 64 queries that share a KV head: the heads of one token, then of the next. A warp owns 16 of
+// them. The KV cache is read in tiles that start at multiples of 32, and a tile that is fully masked for a query adds
+// exactly zero. So a result does not depend on the prefill chunks, and sparse attention can skip the tiles that none of
+// the block's tokens has selected.
 #pragma once
 
 #include "gpu/decode_attention.h"
@@ -14,16 +14,16 @@ namespace strata {
 template <int Size>
 struct FlashAttentionKernel {
   using Tile = Tiles<false>;
-  // The largest heads fit in local memory only with fewer queries, and with keys and values taking turns in one tile.
+  // The largest heads fit in shared memory only with fewer queries, and with one tile that holds keys and then values.
   static constexpr bool kSharesKvTile = Size > 128;
   static constexpr int kSubgroups = kSharesKvTile ? 3 : 4, kMaxThreads = kSubgroups * kSubgroup,
                        kQueries = 16 * kSubgroups;
   static constexpr int kPositions = 32, kRuns = Size / 8;
   static constexpr int kQueryLanes = kSubgroup / 16, kLanePositions = kPositions / kQueryLanes;
-  // Rows are padded by 16 bytes, which puts those of a tile in different banks.
+  // Rows are padded by 16 bytes to avoid bank conflicts.
   static constexpr int kLine = Size + 8, kScoreLine = kPositions + 4, kWeightLine = kPositions + 8;
 
-  // Which lane owns which sum differs by vendor, so a sub-group's scores cross to its softmax through here.
+  // The layout of accumulators over lanes differs by vendor, so a warp's scores reach its softmax through this buffer.
   union Exchange {
     float scores[16][kScoreLine];
     struct {
@@ -39,8 +39,8 @@ struct FlashAttentionKernel {
   };
 
   ops::DecodeAttention op;
-  int gqa_ratio;  // query heads to a head of keys
-  int blocks;     // along x
+  int gqa_ratio;  // query heads per KV head
+  int blocks;     // the grid's size along x
 
   STRATA_DEVICE void load_queries(Item item, Local& local, int first, int kv_head) const {
     for (int i = item.thread(); i < kQueries * Size / 4; i += kMaxThreads) {
@@ -51,10 +51,10 @@ struct FlashAttentionKernel {
     }
   }
 
-  // Rows beyond the end are zeroed, as a weight of zero would not cancel a stale NaN.
+  // Copies a KV tile to shared memory. Rows past the end are zeroed, as a weight of zero would not cancel a stale NaN.
   STRATA_DEVICE void stage_rows(Item item, const ops::KvTensor& stored, Rows& rows, int start, int count) const {
     const size_t origin = (size_t(item.block_y()) * op.kv.capacity + start) * Size;
-    if (count >= kPositions && !stored.scales) {  // the usual case, in which each address is a constant from the first
+    if (count >= kPositions && !stored.scales) {  // the usual case: constant offsets from one address
       constexpr int kRowsAtOnce = kMaxThreads / kRuns;
       const uint32_t row = uint32_t(item.thread()) / kRuns;
       uint16_t* const target = &rows[row][uint32_t(item.thread()) % kRuns * 8];
@@ -76,7 +76,8 @@ struct FlashAttentionKernel {
     }
   }
 
-  // A bit for each position of the tile at `start`. `token` counts from the operation's first, which is at `origin`.
+  // Returns sparse attention's mask: a bit for each position of the tile at `start`. `token` counts from the
+  // operation's first, whose position is `origin`.
   STRATA_DEVICE uint32_t selected(int origin, int token, int start) const {
     const int own = origin + token;
     if (!op.selection.masks || own + 1 < (op.selection.most + 1) * op.selection.group_size) return ~0u;
@@ -99,9 +100,9 @@ struct FlashAttentionKernel {
     item.subgroup_barrier();
   }
 
-  // Turns the scores into weights, of which this lane's query has `seen` some, and leaves the factor for its old
-  // sums. Tiles before the first that it sees get weights that mean nothing, but the first real score's factor of zero
-  // wipes them.
+  // Turns a tile's scores into softmax weights, and leaves the factor that rescales the accumulators. `seen` is the
+  // mask of this lane's query. Tiles before its first visible one get meaningless weights, but the first real score
+  // gives a factor of zero, which wipes them.
   STRATA_DEVICE void online_softmax(Item item, Exchange& exchange, uint32_t seen, float& top, float& total) const {
     const int query = item.thread() % kSubgroup / kQueryLanes, first = item.thread() % kQueryLanes * kLanePositions;
     float scores[kLanePositions], new_top = top;
@@ -139,7 +140,7 @@ struct FlashAttentionKernel {
     Local& local = as<Local>(item.local_memory());
     const int subgroup = item.thread() / kSubgroup, lane = item.thread() % kSubgroup, kv_head = item.block_y();
     Exchange& exchange = local.exchanges[subgroup];
-    // The last queries have the most to do, so they start first.
+    // Under a causal mask the last queries have the most work, so their blocks start first.
     const int first = (blocks - 1 - item.block_x()) * kQueries, queries = op.tokens * gqa_ratio;
     const int origin = *op.position + op.first_token;
     const int first_token = first / gqa_ratio, last_token = lesser(first + kQueries - 1, queries - 1) / gqa_ratio;

@@ -1,4 +1,5 @@
-// A layer's memory of its last tokens, and their vote on which experts come next. Thread j of a block has token j.
+// The expert cache's forecast. A layer keeps the routing of its last tokens, and those vote on which experts come next.
+// Thread j of the block holds token j of that history.
 #pragma once
 
 #include "gpu/basics.h"
@@ -9,10 +10,10 @@ namespace strata {
 
 class HistoryEntry {
  public:
-  struct VoteCounts {  // in local memory
+  struct VoteCounts {  // in shared memory
     uint32_t greatest[ops::kHistory / kSubgroup];
     uint32_t similarities[ops::kHistory + ops::kAhead];
-    int cast;  // every token's votes, with the current one's
+    int cast;  // the total of all tokens' votes, with the current one's
   };
 
   STRATA_DEVICE HistoryEntry(Item item, const ops::CacheLookup& op) : match_(op.pool.matches[item.thread()]) {
@@ -24,7 +25,7 @@ class HistoryEntry {
     }
   }
 
-  // Calls vote(expert, votes) for each of this token's. The barriers inside also publish what the caller has set up.
+  // Calls vote(expert, votes) for each of this token's experts. Its barriers also publish the caller's earlier writes.
   template <class Vote>
   STRATA_DEVICE void vote(Item item, const ops::CacheLookup& op, VoteCounts& counts, const Vote& vote) const {
     const int token = item.thread();
@@ -46,7 +47,8 @@ class HistoryEntry {
       if (votes && id(i) >= op.first && id(i) < op.last) vote(id(i), votes);
   }
 
-  // Moves this token back by the window's, which take the first rows. `is_newest` flags the last one's experts.
+  // Shifts this token back in the history, whose first rows go to the batch's tokens. `is_newest` flags the experts of
+  // the batch's last token.
   STRATA_DEVICE void shift_history(Item item, const ops::CacheLookup& op, const uint8_t* is_newest) const {
     const int token = item.thread(), batch = op.decay.tokens;
     int shared = 0;

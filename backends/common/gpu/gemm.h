@@ -1,5 +1,5 @@
-// The part of a product on matrix cores that is the same for all weights: which block takes which rows and tokens,
-// which sub-group takes which of their tiles, and where the sums go.
+// The part of a GEMM on matrix cores that all weight types share: which block takes which rows and tokens, which warp
+// takes which of their tiles, and where the results go. With groups of tokens by expert, it is a grouped GEMM.
 #pragma once
 
 #include "gpu/gemv.h"
@@ -7,17 +7,18 @@
 
 namespace strata {
 
-// A block's 64 rows by `Tokens` tokens, in tiles of 16 x 16. A sum sees the same operations for every `Tokens`.
+// A block's accumulators: 64 rows by `Tokens` tokens, in tiles of 16 x 16. The order of summation is the same for every
+// `Tokens`.
 template <int Tokens>
 struct GemmAccumulators {
   using Tile = Tiles<true>;
   using Operand = typename Tile::Operand;
   static constexpr int kRows = 64, kSubgroups = 4, kThreads = kSubgroups * kSubgroup;
-  // Each sub-group has two tiles of tokens, and as large a share of the rows as that leaves it.
+  // Each warp has two tiles of tokens, and as many of the rows as that leaves it.
   static constexpr int kTokenTiles = 2, kAcross = Tokens / 16 / kTokenTiles, kRowTiles = kAcross;
   static_assert(kRowTiles * kSubgroups / kAcross * 16 == kRows);
 
-  // Where each token's row starts. It lies in local memory.
+  // This table, in shared memory, says where each token's input and output rows start.
   struct Places {
     const uint8_t* inputs[Tokens];
     int64_t outputs[Tokens];
@@ -25,7 +26,7 @@ struct GemmAccumulators {
 
   typename Tile::Sums sums[kTokenTiles][kRowTiles] = {};
 
-  // Sub-groups take the tiles of tokens in turn, so that a small group still spreads over them.
+  // Warps take the tiles of tokens round-robin, so that a small group still spreads over them.
   static STRATA_DEVICE int first_token(Item item, int tile) {
     return (tile * kAcross + uint32_t(item.thread()) / kSubgroup % kAcross) * 16;
   }
@@ -33,7 +34,7 @@ struct GemmAccumulators {
     return kAcross == kSubgroups ? 0 : uint32_t(item.thread()) / kSubgroup / kAcross * kRowTiles * 16;
   }
 
-  // Adds the products of `Columns` columns. Lines are longer than that, which puts a tile's rows in different banks.
+  // Accumulates `Columns` columns. The row strides, WeightLine and TokenLine, are padded to avoid bank conflicts.
   template <int Columns, int WeightLine, int TokenLine>
   STRATA_DEVICE void add(Item item, const uint16_t* weights, const uint16_t* tokens, int count) {
     if (first_token(item, 0) >= count) return;
@@ -58,7 +59,7 @@ struct GemmAccumulators {
 #pragma unroll
     for (int t = 0; t < kTokenTiles; ++t) {
       if (first_token(item, t) >= count) continue;
-      // Asking first which token each sum belongs to leaves one load of its place for all the tiles of rows.
+      // Finding each accumulator's token first lets one load of its output offset serve all the tiles of rows.
       float* targets[16 * 16 / kSubgroup];
       int owned = 0;
       Tile::for_each(item, sums[t][0], [&](float, int line, int row) {
@@ -76,13 +77,13 @@ struct GemmAccumulators {
   }
 };
 
-// A block's rows: `skew` bytes after a 16-byte boundary, and `stride` apart.
+// A block's weight rows start `skew` bytes after a 16-byte boundary, and lie `stride` bytes apart.
 struct TileRows {
   const uint8_t* boundary;
   int skew, stride, count;
 };
 
-// `Columns` adds up a block's products along its rows. It gives Sums, kMaxThreads, input_row and Local.
+// `Columns` is the main loop over K, for one kind of weight. It defines Sums, kMaxThreads, input_row and Local.
 template <class Columns>
 struct GemmKernel {
   using Sums = typename Columns::Sums;

@@ -1,8 +1,8 @@
-// Float weights times a prompt's tokens, on matrix cores.
+// GEMM of float weights by a prefill chunk, on matrix cores.
 //
-// A router's near-ties need more than bfloat16's 8 bits. So each factor is split into a bfloat16 and the bfloat16 of
-// what that lost, and three of their four products are taken: 16 bits, with float32's range. The next step's values
-// are on their way to the registers while this one's are multiplied.
+// A router's near-ties need more than bfloat16's 8 bits. So each operand is split into a bfloat16 and the bfloat16 of
+// its rounding error, and three of their four products are summed (bf16x3): 16 bits, with float32's range. The next
+// columns are prefetched into registers while these are multiplied.
 #pragma once
 
 #include <type_traits>
@@ -21,11 +21,11 @@ struct FloatGemm {
   static constexpr int kRun = 16 / Type::kBytes, kRowRuns = kStep / kRun, kTokenQuads = kStep / 4;
 
   struct Local {
-    uint16_t weights[2][kRows][kLine], tokens[2][Tokens][kLine];  // the bfloat16s, then what they lost
+    uint16_t weights[2][kRows][kLine], tokens[2][Tokens][kLine];  // the bfloat16s, then their rounding errors
     typename Sums::Places places;
   };
 
-  // A thread's part of a step.
+  // One thread's part of the prefetched columns.
   struct Loaded {
     Words<4> weights[kRows * kRowRuns / kThreads];
     Quad tokens[Tokens * kTokenQuads / kThreads];
@@ -43,7 +43,7 @@ struct FloatGemm {
         loaded.weights[n] = load_run<Type>(row, first + i % kRowRuns * kRun, columns);
       }
     };
-    // Known to be whole runs, the loads have no branches between them, and go out together.
+    // When the width is known to be a multiple of kRun, the loads have no branches between them, and issue together.
     input.width % kRun ? load_weights(input.width) : load_weights(input.width / kRun * kRun);
 #pragma unroll
     for (uint32_t n = 0, i = item.thread(); n < Tokens * kTokenQuads / kThreads; ++n, i += kThreads) {
@@ -87,14 +87,14 @@ struct FloatGemm {
 
   static STRATA_DEVICE void add_all(Item item, Local& local, const ops::Activations& input, TileRows rows, int count,
                                     Sums& sums) {
-    item.barrier();  // the places are known
+    item.barrier();  // local.places is now filled
     Loaded loaded = load(item, local, input, rows, count, 0);
 #pragma unroll 1
     for (int first = 0; first < input.width; first += kStep) {
       lay_out(item, local, loaded);
       item.barrier();
       if (first + kStep < input.width) loaded = load(item, local, input, rows, count, first + kStep);
-      // Thirty-two columns at a time, so that the order of the sums is the same for every kStep.
+      // The loop takes 32 columns at a time, so that the order of summation is the same for every kStep.
 #pragma unroll 1
       for (int column = 0; column < kStep; column += 32)
 #pragma unroll

@@ -1,15 +1,15 @@
-// Quantised weights times a prompt's tokens, on matrix cores.
+// GEMM of quantised weights by a prefill chunk, on matrix cores.
 //
-// A block stages 256 columns of raw blocks at a time, and decodes each 64 of them into bfloat16. With the scales folded
-// into the weights, the sums never leave the matrix cores, and every type is the same from there on. Several blocks
-// share a multiprocessor, and one's arithmetic covers another's waits.
+// A block copies 256 columns of raw GGUF blocks to shared memory at a time, and dequantises them to bfloat16, 64 at a
+// time. With the scales folded into the weights, the accumulators never leave the matrix cores, and every type is the
+// same from there on. Several blocks share an SM, and one's arithmetic hides another's latency.
 #pragma once
 
 #include "gpu/gemm.h"
 
 namespace strata {
 
-// Eight weights of a unit. A code placed in the mantissa of 2^15 is a float without a conversion.
+// Dequantises eight weights of a unit. A code placed in the mantissa of 2^15 becomes a float without a conversion.
 STRATA_DEVICE Words<4> bfloat_octet(const Unit& unit, int octet) {
   constexpr float kPlacedZero = 32768 + 128;
   const float scale = unit.scale[octet / 2], offset = multiply_add(-kPlacedZero, scale, unit.offset[octet / 2]);
@@ -27,10 +27,11 @@ template <class Type, int Tokens>
 struct QuantisedGemm {
   using Sums = GemmAccumulators<Tokens>;
   static constexpr int kTokens = Tokens, kRows = Sums::kRows, kThreads = Sums::kThreads;
-  // More than are launched, which holds the compiler to few enough registers for four blocks to be resident.
+  // This is more than are launched, to cap registers so that four blocks fit an SM.
   static constexpr int kMaxThreads = 512;
   static constexpr int kStepUnits = 2, kStepColumns = kStepUnits * kUnitWeights, kPieceUnits = 8;
-  // Fewer tokens come in longer runs. There is little arithmetic to hide a wait behind, so they make fewer waits.
+  // A short tile loads more columns of its tokens at a time. It has little arithmetic to hide latency, so it waits less
+  // often.
   static constexpr int kTokenUnits = kStepUnits * ops::kTileTokens / Tokens,
                        kTokenRuns = kTokenUnits * kUnitWeights / 8;
   static constexpr int kWeightLine = kStepColumns + 8, kTokenLine = kTokenUnits * kUnitWeights + 8;
@@ -49,7 +50,7 @@ struct QuantisedGemm {
 
   static STRATA_DEVICE const void* input_row(const ops::Activations& input, int row) { return rounded_row(input, row); }
 
-  // A thread has the same run of every kRowsAtOnce'th row, which leaves it little to work out.
+  // A thread copies the same 16 bytes of every kRowsAtOnce'th row, which keeps its address arithmetic small.
   static STRATA_DEVICE void stage_raw(Item item, Local& local, TileRows rows, int first, int units) {
     constexpr int kRowsAtOnce = kThreads / kRawRuns;
     const int own_row = uint32_t(item.thread()) / kRawRuns, run = uint32_t(item.thread()) % kRawRuns;
@@ -63,8 +64,8 @@ struct QuantisedGemm {
     }
   }
 
-  // Lines beyond the tokens keep stale values, which reach only their own sums. Columns beyond the end meet weights
-  // of zero, and repeat the last that exist.
+  // Rows past the last token keep stale values, which reach only their own accumulators. Columns past the end repeat
+  // the last valid ones, and are multiplied by weights of zero.
   static STRATA_DEVICE void stage_tokens(Item item, Local& local, const ops::Activations& input, int count, int first) {
     const uint32_t run = uint32_t(item.thread()) % kTokenRuns, line = uint32_t(item.thread()) / kTokenRuns;
     const uint32_t at = 2 * lesser<int>(first * kUnitWeights + 8 * run, input.width - 8);

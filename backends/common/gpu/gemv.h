@@ -1,7 +1,7 @@
-// The part of a product that is the same for all its implementations: which block does what.
+// The work split that all GEMV kernels share: which block takes which rows and tokens.
 //
-// Along x lie first the blocks that pull misses, then tiles of rows, matrix after matrix.
-// Along y lie the groups of experts' pairs, or a dense product's windows of tokens.
+// Along the grid's x come first the blocks that fetch missed experts, then tiles of rows, matrix after matrix. Along y
+// come the experts' groups of tokens (a grouped GEMV), or a dense GEMV's batches of tokens.
 #pragma once
 
 #include "gpu/activations.h"
@@ -35,7 +35,7 @@ class RowTiles {
 
  private:
   int rows_;
-  int ends_[3];  // of each matrix's tiles
+  int ends_[3];  // where each matrix's tiles end
 };
 
 STRATA_DEVICE bool fetches_instead(Item item, const ops::Gemv& op) {
@@ -44,7 +44,7 @@ STRATA_DEVICE bool fetches_instead(Item item, const ops::Gemv& op) {
   return true;
 }
 
-// A tile of one matrix, and up to Tokens inputs to multiply by it.
+// A block's work: a tile of rows of one matrix, and up to Tokens inputs to multiply by it.
 template <int Tokens>
 struct GemvTile {
   const uint8_t* matrix;
@@ -60,7 +60,7 @@ struct GemvTile {
   }
 };
 
-// `Rows` multiplies one tile. It gives kTokens and tile_rows, and awaits the previous kernel as late as it can.
+// `Body` multiplies one tile. It defines kTokens and tile_rows, and waits for the previous kernel as late as it can.
 template <class Body>
 struct GemvKernel {
   static constexpr int kMaxThreads = 256;
@@ -69,7 +69,7 @@ struct GemvKernel {
   Body rows;
   RowTiles tiles;
   int batches;
-  // Division takes tens of instructions and every thread would do it. This is exact for 2²⁰ pairs.
+  // Division takes tens of instructions in every thread, so a reciprocal replaces it. That is exact for 2²⁰ pairs.
   static constexpr int kReciprocalBits = 40;
   uint64_t input_reciprocal = (uint64_t(1) << kReciprocalBits) / op.pairs_per_input + 1;
 
@@ -94,7 +94,7 @@ struct GemvKernel {
       for (int t = 0; t < kTokens; ++t) tile.input[t] = tile.output[t] = batch * kTokens + t;
       return true;
     }
-    // The group is read before it is known to exist, so that both loads share one trip to memory.
+    // The group is read before it is known to exist, so that the latencies of the two loads overlap.
     const int32_t* group = op.groups.words + 1 + batch * ops::kGroupWords;
     tile.matrix = matrix.base + group[0] * matrix.slot_stride;
     tile.count = group[1];
@@ -109,7 +109,7 @@ struct GemvKernel {
 
 template <class Body>
 void launch_gemv(Queue& queue, const ops::Gemv& op, const Body& rows, int local_bytes) {
-  // A prompt's wave has far fewer groups than it might, so blocks loop over them rather than start in vain.
+  // In prefill, far fewer groups exist than the limit allows, so blocks loop over them rather than launch for nothing.
   constexpr int kMostBatchesAtOnce = 80;
   const RowTiles tiles(op, rows.tile_rows);
   const int batches = op.groups.words ? op.groups.limit : divide_up(op.tokens, Body::kTokens);
@@ -117,7 +117,7 @@ void launch_gemv(Queue& queue, const ops::Gemv& op, const Body& rows, int local_
          GemvKernel<Body>{op, rows, tiles, batches});
 }
 
-// Registers go by the number of accumulators, so narrow windows get kernels of their own. All sum in one order.
+// Accumulators cost registers, so small batches get kernels of their own. All of them sum in the same order.
 template <template <class, int> class Body, class Type>
 void launch_gemv_for_batch(Queue& queue, const ops::Gemv& op) {
   const int tokens = op.groups.words ? op.groups.capacity : op.tokens;

@@ -1,12 +1,12 @@
-// Float weights times a window of unquantised tokens. A team of op.lanes threads, up to a whole block, owns a row:
-// a router has only as many rows as there are experts, and would otherwise leave most of the device idle.
+// GEMV of float weights by a decode batch of unquantised tokens. op.lanes threads, up to a whole block, share a row: a
+// router has only as many rows as there are experts, and would otherwise leave most of the GPU idle.
 #pragma once
 
 #include "gpu/gemv.h"
 
 namespace strata {
 
-// Sixteen bytes of weights. Zeros stand in beyond the row's end, as they do in the activations.
+// Loads 16 bytes of weights. They are zero past the row's end, as the activations are.
 template <class Type>
 STRATA_DEVICE Words<4> load_run(const uint8_t* row, int first, int columns) {
   constexpr int kRun = 16 / Type::kBytes;
@@ -58,7 +58,7 @@ struct FloatGemv {
       for (int t = 0; t < Tokens; ++t) {
         if (t > 0 && t >= tile.count) continue;  // with `break`, clang holds all tokens' values at once, and spills
         const float* x = values_row(op.input, tile.input[t]);
-        // A run of zeros beyond the end meets the row's first values. Not branching keeps the loads together.
+        // Zero weights past the end multiply the row's first values. Without a branch, the loads issue together.
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i)
           sums[t] = add_run(sums[t], runs[i], x + (first + i * stride < columns ? first + i * stride : 0));
@@ -72,7 +72,7 @@ struct FloatGemv {
       const float sum = sum_threads(item, sums[t], op.lanes, partials + t * (op.threads / kSubgroup));
       if (lane == 0) tile.store(op, t, row, sum);
     }
-    if (op.lanes > kSubgroup) item.barrier();  // the next window reuses the partials
+    if (op.lanes > kSubgroup) item.barrier();  // the next batch reuses the partials
   }
 
   static void enqueue(Queue& queue, const ops::Gemv& op) {

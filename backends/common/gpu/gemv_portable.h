@@ -1,5 +1,5 @@
-// The product with nothing that a new device or compiler is likely to get wrong: a thread for each row, and no
-// shuffles, local memory or dot instructions. It is slow, and stands in when the fast kernel fails its check.
+// The fallback GEMV, with nothing that a new device or compiler is likely to get wrong: a thread for each row, and no
+// shuffles, shared memory or dot instructions. It is slow, and is used when the fast kernel fails the self-check.
 #pragma once
 
 #include "gpu/gemv.h"

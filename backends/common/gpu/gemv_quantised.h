@@ -1,8 +1,8 @@
-// Quantised weights times a window of tokens.
+// GEMV of quantised weights by a decode batch of int8 activations.
 //
-// A sub-group copies its rows' raw bytes into local memory with aligned 16-byte loads, whatever the block's size,
-// so every type is fetched at full width and all of it is in flight at once. A team of op.lanes threads then owns two
-// of those rows, which halves the activations' share of the L1's bandwidth, and each lane decodes whole units.
+// A warp copies its rows' raw bytes to shared memory with aligned 16-byte loads, whatever the size of a GGUF block, so
+// every type is loaded at full width and all of it is in flight at once. Each group of op.lanes threads then owns two
+// of those rows, which halves the L1 bandwidth spent on activations, and each lane decodes whole units of 32 weights.
 #pragma once
 
 #include "gpu/gemv.h"
@@ -21,10 +21,10 @@ struct QuantisedGemv {
   int units;      // in a row
   int stride;     // bytes from row to row in the matrix
   int piece;      // units of a row that are staged at a time; whole blocks
-  int pitch;      // bytes from row to row in local memory. Modulo 16 it is the stride, so alignments carry over.
-  int room;       // a sub-group's local bytes
+  int pitch;      // bytes from row to row in shared memory. Modulo 16 it is the stride, so alignments carry over.
+  int room;       // a warp's bytes of shared memory
 
-  // `source` and `local` are 16-byte boundaries, and bytes [begin, end) from them are rounded outwards.
+  // Copies bytes [begin, end), rounded outwards to 16, to shared memory. `source` and `local` are 16-byte aligned.
   static STRATA_DEVICE void stage_span(Item item, uint8_t* local, const uint8_t* source, int begin, int end) {
     constexpr int kStep = 16 * kSubgroup, kRound = 5 * kStep;
     const int first = (begin & ~15) + uint32_t(item.thread()) % kSubgroup * 16;
@@ -40,8 +40,8 @@ struct QuantisedGemv {
   STRATA_DEVICE void operator()(Item item, const ops::Gemv& op, const GemvTile<Tokens>& tile) const {
     const uint32_t subgroup = uint32_t(item.thread()) / kSubgroup, lane = item.thread() & (op.lanes - 1);
     const int first_row = tile.first_row + subgroup * subgroup_rows;
-    const int own_row = (uint32_t(item.thread()) % kSubgroup >> lane_bits) * kRows;  // among the sub-group's
-    // Rows beyond the matrix are not fetched. What is made of the stale bytes in their place is never stored.
+    const int own_row = (uint32_t(item.thread()) % kSubgroup >> lane_bits) * kRows;  // within the warp's rows
+    // Rows past the matrix are not loaded. Results computed from the stale bytes in their place are never stored.
     const int live_rows = lesser(subgroup_rows, tile.rows - first_row);
     uint8_t* const local = item.local_memory() + subgroup * room;
     float sums[kRows][Tokens] = {};
@@ -82,7 +82,7 @@ struct QuantisedGemv {
       item.subgroup_barrier();
     }
 
-    // One exchange leaves the first row with the even lanes and the second with the odd: half the shuffles.
+    // One shuffle leaves the first row with the even lanes and the second with the odd, which halves the shuffles.
     const bool odd = lane & 1;
 #pragma unroll
     for (int t = 0; t < Tokens; ++t) {

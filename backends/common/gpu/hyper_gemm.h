@@ -1,7 +1,7 @@
-// A gated residual's two products for a prompt, on matrix cores.
+// The down and up GEMMs of hyper-connections, for prefill, on matrix cores.
 //
-// Its streams are so wide that trips to memory would cost more than the arithmetic. So they are read as bfloat16, and
-// the gates, which are as large, never leave the block that makes them.
+// The streams are so wide that memory traffic would cost more than the arithmetic. So they are read as bfloat16, and
+// the gates, which are as large, never leave the block that computes them.
 #pragma once
 
 #include "gpu/activations.h"
@@ -10,13 +10,13 @@
 
 namespace strata {
 
-// A block's 128 tokens by 128 rows. Each step's columns arrive while those of the step before are multiplied.
+// A block's tile of 128 tokens by 128 rows. It is double-buffered: the next columns load while these are multiplied.
 template <class Type>
 struct HyperTile {
   using Tile = Tiles<true>;
   static constexpr int kSide = 128, kStep = 32, kRuns = kStep / 8;
-  static constexpr int kLine = kStep + 8;  // the padding puts a tile's rows in different banks
-  static constexpr int kThreads = 8 * kSubgroup, kTokenTiles = 2, kRowTiles = 4;  // of one sub-group
+  static constexpr int kLine = kStep + 8;                                         // the padding avoids bank conflicts
+  static constexpr int kThreads = 8 * kSubgroup, kTokenTiles = 2, kRowTiles = 4;  // per warp
   static constexpr int kThreadLines = kSide * kRuns / kThreads;
 
   struct Step {
@@ -37,7 +37,8 @@ struct HyperTile {
     as<Words<4>>(local) = pairs;
   }
 
-  // Columns [first, last) of `input`, for the block's tokens. `weights_of` gives a line's row, of which `rows` count.
+  // Accumulates columns [first, last) of `input` for the block's tokens. `weights_of(i)` points to the tile's weight
+  // row i, and `rows` of those exist.
   template <class Weights>
   STRATA_DEVICE void add(Item item, const ops::Activations& input, int tokens, Weights weights_of, int rows, int first,
                          int last) {
@@ -51,7 +52,7 @@ struct HyperTile {
       inputs[i] = rounded_row(input, lesser<int>(item.block_y() * kSide + line(i), tokens - 1));
       weights[i] = weights_of(lesser<int>(line(i), rows - 1));
     }
-    // The input's padding is zero, so it may meet any weights that exist.
+    // The input's padding is zero, so any valid weights may multiply it.
     const auto stage = [&](int column) {
       Step& step = steps[column / kStep % 2];
 #pragma unroll
@@ -100,7 +101,7 @@ struct HyperTile {
 template <class Type>
 struct HyperDownGemmKernel {
   using Block = HyperTile<Type>;
-  static constexpr int kMaxThreads = 512;  // more than are launched, which leaves registers for a second block
+  static constexpr int kMaxThreads = 512;  // more than are launched, to cap registers so that two blocks fit an SM
   ops::HyperDownGemm op;
 
   STRATA_DEVICE void operator()(Item item) const {
@@ -130,7 +131,7 @@ struct HyperDownGemmKernel {
   }
 };
 
-// A block's rows are every stream's for one block of activations.
+// The up GEMM. A block's rows are those of every stream for 32 elements, which is one quantisation block of the output.
 template <class Type>
 struct HyperUpGemmKernel {
   using Block = HyperTile<Type>;

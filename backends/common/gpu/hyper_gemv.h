@@ -1,5 +1,5 @@
-// The two products of a gated residual. Each thread loads all its weights before it awaits the kernel before,
-// so a read costs little more than the trips that its small activations make through the L2.
+// The down and up GEMVs of hyper-connections, for decode. Each thread loads all its weights before it waits for the
+// previous kernel, so what remains is little more than the L2 latency of the small activations.
 #pragma once
 
 #include "gpu/basics.h"
@@ -20,7 +20,7 @@ STRATA_DEVICE float add_octet(float sum, const Octet<Type>& weights, const float
   return sum;
 }
 
-// A few hundred long rows would occupy only a few dozen blocks, so the columns are sliced as well.
+// The down GEMV. A few hundred long rows would occupy only a few dozen blocks, so the columns are split too (split-K).
 template <class Type, int Accumulators, bool Staged>
 struct HyperDownKernel {
   static constexpr int kMaxThreads = 128, kLanes = 16, kRows = kMaxThreads / kLanes;
@@ -45,7 +45,7 @@ struct HyperDownKernel {
     }
     item.await_previous_kernel();
 
-    // Columns beyond the end have weights of zero, and read the last that exist.
+    // Columns past the end have weights of zero, and read the last valid inputs.
     const auto input = [&](int token, int column) {
       return hyper.normalised + size_t(token) * columns + lesser(start + column, columns - 8 + column % 8);
     };
@@ -95,15 +95,15 @@ struct HyperDownKernel {
   }
 };
 
-// A block holds every stream's row for a few elements, so it can take their mean by itself.
+// The up GEMV. A block holds every stream's row for a few elements, so it can take their mean by itself.
 template <class Type>
 struct HyperUpKernel {
-  static constexpr int kLanes = 8, kElements = 8;  // threads to a row, and rows to a stream
+  static constexpr int kLanes = 8, kElements = 8;  // threads per row, and rows per stream
   static constexpr int kMaxThreads = kLanes * kElements * ops::kMaxStreams;
-  static constexpr int kEarlyOctets = 5;  // all of a row of rank 320
+  static constexpr int kEarlyOctets = 5;  // these cover a whole row of rank 320
   ops::HyperUp op;
 
-  // Column `i` of the down and inject products, over the number of streams.
+  // Sums the split-K partials of column `i` of the down and inject GEMVs, and divides by the number of streams.
   STRATA_DEVICE float reduced(int token, int i) const {
     const int slices = slices_of(op.hyper), stride = op.hyper.rank + op.hyper.count;
     float sum = 0;
@@ -119,7 +119,7 @@ struct HyperUpKernel {
     const int row = block_row / kElements * hyper.hidden + item.block_x() * kElements + block_row % kElements;
     const uint8_t* const weights = op.weights + size_t(row) * row_bytes<Type>(rank);
     float* const low = &as<float>(item.local_memory());  // [tokens, rank]
-    float* const gated = low + hyper.tokens * rank;      // [tokens, teams]
+    float* const gated = low + hyper.tokens * rank;      // [tokens, block_rows]
 
     Octet<Type> early[kEarlyOctets];
 #pragma unroll
@@ -129,7 +129,7 @@ struct HyperUpKernel {
     }
     item.await_previous_kernel();
 
-    // There are as many lanes as there can be tokens, and lane t finishes token t.
+    // A row has as many lanes as a batch can have tokens, and lane t finishes token t.
     const float own = hyper.normalised[size_t(lesser(lane, hyper.tokens - 1)) * hyper.count * hyper.hidden + row];
     for (int i = item.thread(); i < hyper.tokens * rank; i += item.threads()) {
       low[i] = silu(reduced(i / rank, i % rank));

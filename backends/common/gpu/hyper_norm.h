@@ -1,5 +1,5 @@
-// The kernels of a gated residual that read no matrix: the pending write with the norm of each stream, and a prompt's
-// mean over the streams.
+// The kernels of hyper-connections that read no matrix: the residual update fused with each stream's RMSNorm, and
+// prefill's gated mean over the streams.
 #pragma once
 
 #include "gpu/activations.h"
@@ -12,7 +12,7 @@ struct HyperNormKernel {
   static constexpr int kPartials = kMaxThreads / kSubgroup, kInFlight = 2;  // quads that a thread loads together
   ops::HyperNorm op;
 
-  // Returns this thread's share of the sum of squares.
+  // Adds the last layer's output to one stream, and returns this thread's part of its sum of squares.
   STRATA_DEVICE float update_stream(Item item, size_t token, size_t row, Quad* weighted) const {
     const int quads = op.hyper.hidden / 4;
     Quad* const state = &as<Quad>(op.state) + row * quads;
@@ -22,7 +22,7 @@ struct HyperNormKernel {
       Quad values[kInFlight], outputs[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const int quad = lesser(first + i * item.threads(), quads - 1);  // any beyond the end is dropped below
+        const int quad = lesser(first + i * item.threads(), quads - 1);  // any past the end is dropped below
         values[i] = op.injection || !op.output ? state[quad] : Quad{};
         outputs[i] = op.output ? as<Quad>(op.output + 4 * (token * quads + quad)) : Quad{};
       }

@@ -1,11 +1,11 @@
-// Attention's memory, which kernels see as float16 whichever way it is stored.
+// Loads and stores of the KV cache. Kernels see float16, whether it is stored as float16 or as int8 with scales.
 #pragma once
 
 #include "gpu/activations.h"
 
 namespace strata {
 
-// Brings the eight elements from `at` on, in `stored`, to local memory.
+// Copies eight elements of `stored`, from index `at` on, to shared memory as float16.
 STRATA_DEVICE void stage_run(Item item, const ops::KvTensor& stored, size_t at, void* local) {
   if (!stored.scales) return item.stage(local, stored.elements + 2 * at);
   const auto codes = as<Words<2>>(stored.elements + at);
@@ -17,7 +17,7 @@ STRATA_DEVICE void stage_run(Item item, const ops::KvTensor& stored, size_t at, 
   as<Words<4>>(local) = run;
 }
 
-// Eight neighbouring lanes store one block in 8 bits. The whole sub-group must call.
+// Eight neighbouring lanes quantise one block to int8 and store it. The whole warp must call.
 STRATA_DEVICE void store_codes(Item item, const ops::KvTensor& stored, size_t at, const Quad& values, bool active) {
   const QuadCodes quad = quantise_quad(item, values);
   if (!active) return;

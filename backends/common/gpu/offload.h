@@ -1,4 +1,5 @@
-// The device's side of the CPU's share. doorbell.h is the host's.
+// The device side of CPU offload: kernels that submit a job to the CPU and wait for its results. host/doorbell.h is the
+// host side.
 #pragma once
 
 #include "gpu/fetch.h"
@@ -10,7 +11,7 @@ STRATA_DEVICE void copy_floats(float* target, const float* source, int count, in
   copy_strided(&as<Words<4>>(target), &as<Words<4>>(source), count / 4, thread, threads);
 }
 
-// The first block posts, so that the host starts no later than the link does. The others pull.
+// Block 0 submits the job, so that the CPU starts no later than the PCIe transfer. The other blocks fetch the misses.
 struct OffloadSubmitKernel {
   static constexpr int kMaxThreads = 256;
   ops::OffloadSubmit op;
@@ -41,7 +42,7 @@ struct OffloadSubmitKernel {
   }
 };
 
-// The blocks take the pieces in turn, and each waits for its piece's flag alone.
+// Copies staged misses into their slots. Blocks take the pieces round-robin, and each polls only its own piece's flag.
 struct FetchStagedKernel {
   static constexpr int kMaxThreads = 256;
   ops::FetchStaged op;
@@ -74,7 +75,8 @@ struct FetchStagedKernel {
   }
 };
 
-// A block for each pair. It waits for the host alone, and not for ever.
+// Waits for the CPU's job, with a timeout, and copies its results to the device. A block takes one (token, expert)
+// pair.
 struct OffloadWaitKernel {
   static constexpr int kMaxThreads = 256;
   ops::OffloadWait op;
@@ -99,7 +101,7 @@ struct OffloadWaitKernel {
 
     if (const size_t first = pair * op.own.hidden; is_whole)
       return copy_floats(op.own.outputs + first, op.posted.outputs + first, op.own.hidden, item.thread(), kMaxThreads);
-    constexpr int kHalf = kMaxThreads / 2;  // for gate, and for up
+    constexpr int kHalf = kMaxThreads / 2;  // half of the threads copy gate, and half copy up
     const int rows = op.own.width / ops::kCuts * op.job.summary[ops::kCutOff];
     const size_t first = (2 * pair + item.thread() / kHalf + 1) * op.own.width - rows;
     copy_floats(op.own.inner + first, op.posted.inner + first, rows, item.thread() % kHalf, kHalf);

@@ -1,4 +1,4 @@
-// Runs the operations of teams/all.h, with a block for each task.
+// Runs the portable kernels of portable/all.h on a GPU, with a block for each task.
 #pragma once
 
 #include "gpu/basics.h"
@@ -28,7 +28,7 @@ struct BlockThreads {
     return total;
   }
 
-  STRATA_DEVICE void store_relaxed(uint64_t* place, uint64_t word) const { *place = word; }  // a GPU stores it whole
+  STRATA_DEVICE void store_relaxed(uint64_t* place, uint64_t word) const { *place = word; }  // a GPU does not tear it
 };
 
 template <class Op>

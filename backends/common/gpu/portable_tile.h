@@ -1,15 +1,15 @@
-// Products of 16 x 16 tiles with plain arithmetic, for devices without matrix cores. It is also the definition of
-// what each vendor's tile.h provides.
+// Matrix multiply-accumulate (MMA) of 16 x 16 tiles in plain arithmetic, for GPUs without matrix cores. It also defines
+// the interface of each vendor's tile.h.
 //
-// A whole sub-group makes each call. Tiles lie in local memory with rows on 16-byte boundaries, `stride` elements
-// apart, and must stay unchanged until the multiplication that uses them.
+// A whole warp makes each call. Tiles lie in shared memory with rows on 16-byte boundaries, `stride` elements apart,
+// and must stay unchanged until the multiplication that uses them.
 #pragma once
 
 #include "primitives.h"
 
 namespace strata {
 
-// `Bfloat` chooses bfloat16 elements, or else float16. Sums are float32.
+// `Bfloat` chooses bfloat16 elements, or else float16. The accumulators, `Sums`, are float32.
 template <bool Bfloat>
 struct PortableTiles {
   static constexpr int kOwned = 16 * 16 / kSubgroup;
@@ -19,7 +19,7 @@ struct PortableTiles {
     int line_stride, depth_stride;
 
     STRATA_DEVICE float at(int line, int depth) const {
-      // By words: a compiler that makes a sub-group a processor's vector can gather those, and cannot gather halves.
+      // This loads 32 bits: a compiler that maps a warp to a CPU's vector can gather those, but not 16-bit elements.
       const uint32_t index = line * line_stride + depth * depth_stride;
       const uint32_t bits = reinterpret_cast<const uint32_t*>(elements)[index / 2] >> index % 2 * 16;
       return Bfloat ? from_bits(bits << 16) : from_half(bits);
@@ -29,13 +29,13 @@ struct PortableTiles {
     float owned[kOwned];
   };
 
-  // [line][depth]
+  // Loads a tile stored as [line][depth], where depth is the K dimension.
   static STRATA_DEVICE Operand load(Item, const uint16_t* tile, int stride) { return {tile, stride, 1}; }
-  // The same, but only for the right of a multiplication, which may make it faster.
+  // Loads the same layout for use only as the right operand, which may be faster.
   static STRATA_DEVICE Operand load_right(Item item, const uint16_t* tile, int stride) {
     return load(item, tile, stride);
   }
-  // [depth][line]; only for the right of a multiplication.
+  // Loads a tile stored as [depth][line], for use only as the right operand.
   static STRATA_DEVICE Operand load_transposed(Item, const uint16_t* tile, int stride) { return {tile, 1, stride}; }
 
   // Calls visit(sum, row, column) for each sum that this lane owns.
@@ -56,7 +56,7 @@ struct PortableTiles {
   }
 };
 
-// Two bfloat16s, the first in the low half.
+// Rounds two floats to bfloat16, and packs the first in the low half.
 STRATA_DEVICE uint32_t round_to_bfloats(float low, float high) {
   const auto rounded = [](float x) { return x != x ? 0x7FC0 : (to_bits(x) + 0x7FFF + (to_bits(x) >> 16 & 1)) >> 16; };
   return rounded(low) | rounded(high) << 16;

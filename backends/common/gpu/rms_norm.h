@@ -1,5 +1,5 @@
-// The joint between two blocks of a model: adds the last one's output to the residual stream, normalises, and
-// quantises for the next one's products. One block of threads takes a token.
+// Fused residual add and RMSNorm. It adds the last layer's output (for an MoE, the weighted sum of its experts) to the
+// residual stream, normalises, and quantises for the next GEMV or GEMM. One block takes a token.
 #pragma once
 
 #include "gpu/activations.h"

@@ -1,5 +1,5 @@
-// Prepares a step's queries, keys and values for attention. A sub-group takes one head of one token, and a lane
-// takes pairs of elements that turn together.
+// RoPE, fused with the QKV biases, QK-norm and the write to the KV cache. A warp takes one head of one token, and a
+// lane takes pairs of elements that rotate together.
 #pragma once
 
 #include "gpu/kv_cache.h"
@@ -26,7 +26,7 @@ struct RopeKernel {
     const int rotary_pairs = (size - op.unrotated) / 2;
     const float* const norm_weight = is_query ? op.query_norm : is_value ? nullptr : op.key_norm;
 
-    // Elements that do not turn are paired too, and turned by nothing.
+    // With partial RoPE, the other elements are paired too, and rotated by an angle of zero.
     const auto first_of = [&](int pair) {
       return op.interleaved ? 2 * pair : pair < rotary_pairs ? pair : pair + rotary_pairs;
     };

@@ -1,4 +1,5 @@
-// The indexer's scores. Eight lanes hold one group's key in registers, and a few tokens' queries go by.
+// The scores of sparse attention's indexer. Eight lanes hold one group's pooled key in registers, and loop over a few
+// tokens' queries.
 #pragma once
 
 #include "gpu/basics.h"

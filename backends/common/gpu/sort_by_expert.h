@@ -1,4 +1,4 @@
-// A counting sort of pairs by expert, in a single block.
+// A counting sort of (token, expert) pairs by expert, in a single block. It makes the groups of a grouped GEMV or GEMM.
 #pragma once
 
 #include "gpu/basics.h"
@@ -6,7 +6,7 @@
 
 namespace strata {
 
-// What the sort keeps in local memory for each expert.
+// One expert's record in shared memory.
 struct Bucket {
   int uses, slot;
   int next_place;  // for its pairs, counting `capacity` places to a group
@@ -15,14 +15,14 @@ struct Bucket {
     return groups.words + 1 + index * groups.stride;
   }
 
-  // Once the uses are counted. `opened` counts every bucket's groups, in local memory.
+  // Allocates this expert's groups, once its uses are counted. `opened` counts all experts' groups, in shared memory.
   STRATA_DEVICE void open_groups(Item item, const ops::Groups& groups, int* opened) {
     const int pairs = uses, count = divide_up(pairs, groups.capacity), first = item.add_local(opened, count);
     next_place = first * groups.capacity;
     for (int i = 0; i < count; ++i) group(groups, first + i)[1] = lesser(groups.capacity, pairs - i * groups.capacity);
   }
 
-  // Once the slot is known.
+  // Adds a pair to this expert's groups, once its slot is known.
   STRATA_DEVICE void add(Item item, const ops::Groups& groups, int pair) {
     const int place = item.add_local(&next_place, 1);
     int32_t* const words = group(groups, place / groups.capacity);
@@ -35,7 +35,7 @@ struct SortByExpertKernel {
   static constexpr int kMaxThreads = 256;
   ops::SortByExpert op;
 
-  // Local memory. A Bucket for each expert follows it.
+  // The head of shared memory. A Bucket for each expert follows it.
   struct Tally {
     int groups, chosen;
   };
@@ -45,7 +45,7 @@ struct SortByExpertKernel {
     Bucket* const buckets = &as<Bucket>(&tally + 1);
 
     if (item.thread() == 0) tally = {};
-    if (op.slots || op.wave.ranks) item.await_previous_kernel();  // which may be the one that brings them
+    if (op.slots || op.wave.ranks) item.await_previous_kernel();  // that kernel may be the one that writes them
     for (int e = item.thread(); e < op.experts; e += kMaxThreads)
       buckets[e] = {0, !is_in(op.wave, e) ? -1 : op.slots ? op.slots[e] : e};
     item.barrier();
@@ -65,7 +65,7 @@ struct SortByExpertKernel {
     for (int pair = item.thread(); pair < op.pairs; pair += kMaxThreads)
       if (const int e = op.ids[pair]; e >= 0 && buckets[e].uses) buckets[e].add(item, op.groups, pair);
     if (item.thread() == 0) op.groups.words[0] = tally.groups;
-    // Another sub-group than the one that writes the groups, since this waits for a load.
+    // This waits for a load, so it goes to another warp than the one that writes the groups.
     if (item.thread() == kMaxThreads - 1 && op.statistics) op.statistics[ops::kHits] += tally.chosen;
   }
 

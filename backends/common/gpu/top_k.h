@@ -1,6 +1,7 @@
-// Chooses a token's experts. A thread counts the logits that beat its own, which is that expert's place: one pass,
-// where picking the best top_k times would be top_k reductions in a row. To keep the count short, it is taken first
-// among the greatest logits of 64 teams. No chosen logit lies below the top_k'th of those, and few others lie above.
+// Top-k routing of a token to its experts. A thread counts the logits that beat its own, which gives that expert's rank
+// in one pass, where picking the best top_k times would take top_k reductions in a row. To keep the count short, it is
+// first taken among the maxima of 64 parts of the logits. No chosen logit lies below the top_k'th of those, and few
+// others lie above.
 #pragma once
 
 #include "gpu/basics.h"
@@ -11,13 +12,13 @@ struct TopKKernel {
   static constexpr int kMaxThreads = 256, kParts = 64, kPartLanes = kMaxThreads / kParts;
   ops::TopK op;
 
-  // Unsigned integers in the order of the floats, with NaN at 0 and the two zeros equal.
+  // Maps a float to an unsigned integer that sorts the same way, with NaN at 0 and the two zeros equal.
   static STRATA_DEVICE uint32_t ordered(float logit) {
     const uint32_t bits = logit == 0 ? 0 : to_bits(logit);
     return logit != logit ? 0 : bits >> 31 ? ~bits : bits | 0x80000000;
   }
 
-  // Local memory. A Candidate for each expert follows it, and then the top_k logits.
+  // The head of shared memory. A Candidate for each expert follows it, and then the top_k logits.
   struct Shortlist {
     uint32_t greatest[kParts];
     uint32_t floor;

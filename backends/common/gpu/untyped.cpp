@@ -1,4 +1,4 @@
-// The kernels that no weight type bears on.
+// The kernels that do not depend on a weight type.
 #include "gpu/cache_lookup.h"
 #include "gpu/causal_conv.h"
 #include "gpu/chunked_delta_rule.h"

@@ -1,5 +1,5 @@
-// The weighted sum of a token's expert outputs. It is taken in the order of the token's choices, whichever groups
-// or waves computed them, which is why the cache cannot change a bit of the answer.
+// The MoE's weighted sum of a token's expert outputs. It is taken in the order of the token's top-k, whichever groups
+// or waves computed them, which is why the expert cache cannot change a bit of the result.
 #pragma once
 
 #include "gpu/basics.h"
@@ -7,7 +7,7 @@
 
 namespace strata {
 
-// Elements [first, first + 4) of a token's sum.
+// Returns elements [first, first + 4) of a token's sum.
 STRATA_DEVICE Quad weighted_sum(const ops::WeightedSum& moe_sum, int token, int first, int width) {
   Quad sum{};
   const size_t base = size_t(token) * moe_sum.count;
@@ -20,7 +20,7 @@ STRATA_DEVICE Quad weighted_sum(const ops::WeightedSum& moe_sum, int token, int 
       add_scaled(sum, moe_sum.weights ? moe_sum.weights[term] : 1, value);
     }
   } else {
-    // Every layer of a model waits for this sum, so its loads go out together, with no branch between them.
+    // This sum is on every layer's critical path, so its loads issue together, with no branch between them.
     constexpr int kInFlight = 8;
     for (int done = 0; done < moe_sum.count; done += kInFlight) {
       Quad values[kInFlight];

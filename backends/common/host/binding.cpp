@@ -1,4 +1,4 @@
-// The Python face of every plugin. `Queue` is the Runtime of strata_core/runtime/interface.py.
+// The Python binding of every plugin. `Queue` implements the Runtime of strata_core/runtime/interface.py.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/filesystem.h>
@@ -11,7 +11,8 @@
 namespace nb = nanobind;
 using namespace strata;
 
-// nanobind knows a type by its name, and only that of this namespace differs from one plugin to the next.
+// A timestamp. nanobind registers a type by its name, so it is wrapped in this namespace, which is unique to the
+// plugin.
 namespace strata {
 struct Stamp {
   Queue::Stamp native;
@@ -23,7 +24,8 @@ namespace {
 void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 uintptr_t address_of(void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
-// Any Python thread may call, and another library may have changed that thread's current device.
+// Makes the queue's device current. Any Python thread may call, and another library may have changed that thread's
+// device.
 Queue& on(Queue& queue) {
   queue.select();
   return queue;
@@ -36,7 +38,7 @@ Queue& on(Queue& queue) {
 
 STRATA_MODULE(strata, module) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-  nb::set_leak_warnings(false);  // a model left open at exit is no fault
+  nb::set_leak_warnings(false);  // a model left open at exit is not an error
 
   nb::class_<Queue>(module, "Queue")
       .def(nb::init<uintptr_t, int, bool, bool>())

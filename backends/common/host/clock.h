@@ -1,4 +1,4 @@
-// Stamps for a queue that has no clock of its own.
+// Timestamps from the host's clock, for a queue that has no timer on the device.
 #pragma once
 
 #include <chrono>

@@ -1,4 +1,5 @@
-// A recorded list of operations, run as few graphs as the host's part in it allows.
+// A recorded list of kernel launches, replayed as graphs (CUDA graphs, on NVIDIA). An operation that needs the host
+// splits the list into segments, each with its own graph.
 #pragma once
 
 #include <dlfcn.h>
@@ -27,7 +28,7 @@ inline Entry find_entry(const std::filesystem::path& library, const std::string&
   throw std::runtime_error(library.string() + " has no implementation '" + name + "' of " + operation);
 }
 
-// An implementation, and an aligned copy of its arguments.
+// A call is an implementation with an aligned copy of its arguments.
 struct Call {
   Call(const Entry& entry, const void* packed, size_t bytes) : entry(entry), arguments(bytes / 8) {
     std::memcpy(arguments.data(), packed, bytes);
@@ -43,14 +44,15 @@ class CommandList {
   explicit CommandList(Queue& queue) : queue_(queue) {}
   CommandList(const CommandList&) = delete;
 
-  // With a queue `beside`, the call follows what has been appended, and what is appended next does not wait for it.
+  // With a `fork` queue, the call runs on that stream after the earlier commands, and later commands do not wait for
+  // it.
   void append(const Call& call, Queue* fork = nullptr) {
     if (segments_.empty() || call.entry.needs_host || segments_.back().needs_host)
       segments_.emplace_back().needs_host = call.entry.needs_host;
     segments_.back().commands.push_back({call, fork, std::exchange(joins_, false)});
   }
 
-  // The next call waits for those beside. So does a segment's end.
+  // Makes the next command wait for the forked ones. The end of a segment does so too.
   void join() { joins_ = true; }
 
   void run() {
@@ -59,8 +61,8 @@ class CommandList {
     enqueue();
   }
 
-  // On another library's stream, after one call that is this run's own. For a step in which the host has no part.
-  // Amending a graph's first kernel takes the host a seventh as long as launching one beside it.
+  // Runs `first`, which differs on each run, and then the list, on another library's stream. No command may need the
+  // host. Updating a graph's first kernel takes the host a seventh as long as launching that kernel separately.
   template <class AnyQueue = Queue>
   void run_on(uintptr_t stream, const Call& first) {
     AnyQueue& queue = queue_;
@@ -75,7 +77,7 @@ class CommandList {
       enqueue_all();
     });
 
-    // Not before: the caller may be making a graph, which making ours would spoil.
+    // Capture comes after the launch: the caller may be capturing a graph, which our capture would invalidate.
     if constexpr (AnyQueue::kAmendsGraphs) {
       if (!is_repeat || !queue.has_graphs() || amendable_) return;
       queue.select();
@@ -109,7 +111,7 @@ class CommandList {
     if (forked) queue_.follow(*forked);
   }
 
-  // Only a step that comes round again is worth capturing, and by then its kernels are loaded.
+  // Only a list that runs a second time is worth capturing, and by then its kernels are loaded.
   void capture() {
     for (Segment& segment : segments_) {
       if (!has_run_ || !queue_.has_graphs() || segment.needs_host || segment.graph) continue;
@@ -125,7 +127,7 @@ class CommandList {
 
   Queue& queue_;
   std::vector<Segment> segments_;
-  std::optional<Queue::Graph> amendable_;  // of run_on's first call, and then all the others
+  std::optional<Queue::Graph> amendable_;  // holds run_on's first call, and then all the others
   bool has_run_ = false, joins_ = false;
 };
 

@@ -1,4 +1,4 @@
-// Asks another library, through DLPack, where its arrays lie and how they are laid out.
+// Reads the addresses and layouts of another library's arrays (PyTorch, CuPy and so on) through DLPack.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -20,12 +20,12 @@ struct ExchangeTable {
   int (*export_view)(void* array, nb::dlpack::dltensor* view);  // may be null
 };
 
-using Addresses = std::array<uintptr_t, 2 * ops::kMaxArrays>;  // of a call's arrays, and then of its results
+using Addresses = std::array<uintptr_t, 2 * ops::kMaxArrays>;  // a call's inputs, then its outputs
 
 // Reads the arrays of one library. They keep their own memory alive, so no capsule is consumed.
 class ArrayReader {
  public:
-  // `to_capsule` exports an array and orders no streams. It serves unless `table` is one that we can use.
+  // `to_capsule` exports an array without synchronising streams. It is used unless `table` is a usable ExchangeTable.
   ArrayReader(nb::type_object kind, nb::object to_capsule, nb::handle table) : kind_(kind), to_capsule_(to_capsule) {
     if (!PyCapsule_IsValid(table.ptr(), kTableName)) return;
     const auto* functions = static_cast<const ExchangeTable*>(PyCapsule_GetPointer(table.ptr(), kTableName));
@@ -56,14 +56,14 @@ class ArrayReader {
     }
   }
 
-  // Of the arrays last looked at.
+  // These describe the arrays of the last call to look_at.
   Addresses addresses;
   std::vector<int64_t> layouts;
 
  private:
   static constexpr const char* kTableName = "dlpack_exchange_api";
 
-  // As `read_layouts` in layers/arrays.py expects it.
+  // The format is the one that `read_layouts` in strata_core/runtime/arrays.py parses.
   void add_layout(const nb::dlpack::dltensor& view) {
     layouts.insert(layouts.end(), {view.device.device_type, view.device.device_id, view.dtype.code,
                                    view.dtype.bits * view.dtype.lanes, view.data != nullptr, view.ndim});

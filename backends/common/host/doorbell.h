@@ -1,5 +1,6 @@
-// The host's side of the CPU's share: a thread that runs one of its recorded steps whenever a device rings.
-// It touches neither Python nor the device's driver, so nothing that happens to those can hold it up.
+// The host side of CPU offload: a thread that polls a doorbell in pinned memory, and runs a recorded command list
+// whenever the GPU submits a job. gpu/offload.h is the device side. The thread touches neither Python nor the GPU's
+// driver, so neither can block it.
 #pragma once
 
 #include <deque>
@@ -15,35 +16,35 @@ class Doorbell {
   Doorbell(uint32_t* bell, const int32_t* summary) : bell_(bell), summary_(summary) {}
   ~Doorbell() { stop(); }
 
-  // A job stages the posted misses, if it has a step for that, and computes the posted experts. Returns its number.
-  // It may be added only while nothing can ring.
+  // Registers a job and returns its number. The job runs `stage`, if given, to copy the misses into the staging buffer,
+  // and then `compute` for the offloaded experts. No job may be added while the GPU can submit one.
   int add(CommandList& compute, CommandList* stage) {
     jobs_.push_back({&compute, stage});
     return static_cast<int>(jobs_.size()) - 1;
   }
 
-  // The thread watches the bell from here until a moment after `rest`, and otherwise sleeps.
+  // The thread polls the doorbell from this call until shortly after `rest`, and otherwise sleeps.
   void attend() {
     set(State::kAttending);
     if (!server_->thread.joinable()) server_->thread = std::thread([this] { serve(); });
   }
   void rest() { set(State::kResting); }
 
-  // The host can set an errand too, between `attend` and `rest`.
+  // The host can submit a job too, between `attend` and `rest`.
   void start(int job) { host_job_ = job; }
   void finish() const {
     for (uint32_t spins = 0; host_job_ != kNone; ++spins) spin_pause(spins);
   }
 
-  // Experts computed, and the seconds from the last look that found no errand to the answer, since the last call.
-  // So a thread that had lost its core is charged for the time in which it did not look.
+  // Returns the experts computed and the seconds taken since the last call. A job is timed from the last poll that
+  // found nothing, so the time for which the thread was descheduled counts as well.
   std::pair<double, double> take_totals() {
     return {double(amount_.exchange(0)) / ops::kShareOne, nanoseconds_.exchange(0) * 1e-9};
   }
 
-  // Waits for any errand that has begun. `attend` starts another thread.
+  // Stops the thread after any running job. `attend` starts another thread.
   void stop() {
-    if (getpid() != process_) server_.release();  // the thread exists only in the parent
+    if (getpid() != process_) server_.release();  // after a fork, the thread exists only in the parent
     if (!server_) return;
     set(State::kStopping);
     if (server_->thread.joinable()) server_->thread.join();
@@ -61,7 +62,7 @@ class Doorbell {
     server_->wake.notify_one();
   }
 
-  // The device does not wait for a job that only stages, so the amount is read first, while it is still this job's.
+  // The GPU does not wait for a job that only stages, so the amount is read first, before the next job overwrites it.
   void run(int job, Clock::time_point since) {
     const auto [compute, stage] = jobs_[job];
     const int amount = summary_[ops::kAmount];

@@ -1,4 +1,4 @@
-// What a compiled library of kernels shows to the binding: a list of named implementations.
+// The interface between a compiled library of kernels and the binding: a list of named implementations.
 #pragma once
 
 #include <vector>
@@ -21,7 +21,7 @@ constexpr Entry entry(const char* name, bool needs_host = false) {
           needs_host};
 }
 
-// Each library ends by defining this.
+// Each library defines this function.
 extern "C" __attribute__((visibility("default"))) void list_entries(std::vector<Entry>& entries);
 
 }  // namespace strata

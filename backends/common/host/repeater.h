@@ -1,4 +1,5 @@
-// The short way for a call on another library's arrays, once layers/array_layer.py has made one like it.
+// The fast path for a call on another library's arrays, once strata_core/engine/array_layer.py has handled one with the
+// same layouts.
 #pragma once
 
 #include <map>
@@ -8,7 +9,7 @@
 
 namespace strata {
 
-// A step with the CopyIn that leads it, whose first words are offsets into a call's arrays and results.
+// Launches a CopyIn and then a command list. The CopyIn's first words are offsets into a call's inputs and outputs.
 class Launcher {
  public:
   Launcher(CommandList& commands, const Call& copy_in) : commands_(commands), copy_in_(copy_in), addressed_(copy_in) {}
@@ -24,18 +25,19 @@ class Launcher {
   Call copy_in_, addressed_;
 };
 
-// For one layer and one library, under the layer's lock. The callables are those of a Library in layers/arrays.py.
+// A cache of launchers for one layer and one array library, used under the layer's lock. The callables are those of a
+// Library in strata_core/runtime/arrays.py.
 class Repeater {
  public:
   Repeater(ArrayReader& reader, nb::object address) : reader_(reader), address_(address) {}
 
-  // From now on it knows calls in this mode, with the layouts of these arrays.
+  // Caches the launcher for calls in this mode with the layouts of these arrays.
   void learn(int64_t mode, nb::tuple arrays, nb::object launcher, nb::object allocate, nb::object find_stream) {
     if (known_.size() == kMostKnown) known_.clear();
     known_[key_of(mode, arrays)] = {nb::cast<Launcher*>(launcher), launcher, allocate, find_stream};
   }
 
-  // The results, or None if the call must go the long way. That is also where any fault in it is named.
+  // Returns the results, or None if the call must take the slow path, which also reports any error in it.
   nb::object repeat(nb::handle given_mode, nb::tuple arrays) {
     auto found = known_.end();
     try {
@@ -45,7 +47,7 @@ class Repeater {
     }
     if (found == known_.end()) return nb::none();
 
-    // Both are copied, since a signal's handler may call this layer while Python runs below.
+    // Both are copied, since a signal handler may call this layer while Python runs below.
     const Known call = found->second;
     Addresses addresses = reader_.addresses;
     size_t next = ops::kMaxArrays;

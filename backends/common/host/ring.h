@@ -1,5 +1,5 @@
-// Brings missed experts in where the device cannot read the file mapping. Host threads fill pieces of a pinned ring,
-// and whichever completes a piece hands it to the copy engine, so the link runs while later pieces are filled.
+// Fetches missed experts when the GPU cannot read the file mapping. Host threads fill pieces of a pinned ring buffer,
+// and whichever completes a piece hands it to the copy engine, so PCIe is busy while later pieces are filled.
 #pragma once
 
 #include <algorithm>
@@ -17,12 +17,12 @@
 
 namespace strata {
 
-// Stores that bypass the caches: the copy engine reads lines that are dirty in some core's cache a third slower.
+// A memcpy with non-temporal stores: the copy engine reads lines that are dirty in some core's cache a third slower.
 // `target` is 16-byte aligned.
 inline void copy_past_caches(uint8_t* target, const uint8_t* source, int64_t bytes) {
   int64_t done = 0;
 #ifdef __SSE2__
-  constexpr int kLine = 64, kAhead = 2048;  // the processor's own prefetcher stops at each page's end
+  constexpr int kLine = 64, kAhead = 2048;  // the hardware prefetcher stops at each page's end
   for (; done + kLine <= bytes; done += kLine) {
     __builtin_prefetch(source + done + kAhead, 0, 2);
     for (int64_t at = done; at < done + kLine; at += 16)
@@ -34,10 +34,10 @@ inline void copy_past_caches(uint8_t* target, const uint8_t* source, int64_t byt
   std::memcpy(target + done, source + done, bytes - done);
 }
 
-// As many copies as the ring holds at once.
+// A batch of copies, as many as the ring holds at once.
 class RingBatch {
  public:
-  // A piece is long enough to pay for its call to the driver, and short enough that the link starts soon.
+  // A piece is long enough to pay for its call to the driver, and short enough that the PCIe transfer starts soon.
   static constexpr int64_t kPieceBytes = 1 << 19;
 
   RingBatch(Queue& queue, const ops::FetchThroughRing& op) : queue_(queue), op_(op) {}
@@ -74,7 +74,7 @@ class RingBatch {
   }
 
  private:
-  static constexpr int kTasks = 12;  // to a piece
+  static constexpr int kTasks = 12;  // per piece
 
   struct Piece {
     Piece(uint8_t* target, uint8_t* staged, const uint8_t* source, int64_t bytes)
@@ -94,7 +94,7 @@ class RingBatch {
 };
 
 inline void fetch_through_ring(Queue& queue, const ops::FetchThroughRing& op) {
-  queue.synchronise();  // the list is complete, and nothing still reads the ring
+  queue.synchronise();  // the list of misses is complete, and nothing still reads the ring
   RingBatch batch(queue, op);
   const int32_t* words = op.misses.words;
   for (int miss = 0; miss < words[0]; ++miss) {
@@ -108,8 +108,9 @@ inline void fetch_through_ring(Queue& queue, const ops::FetchThroughRing& op) {
   batch.send();
 }
 
-// Tasks are claimed in order, so the device reads the first pieces while the later ones are still being copied.
-// Once the last flag is set, the device may post another job, so nothing is read after a task's own flag.
+// Copies a job's misses into the staging buffer. Tasks are claimed in order, so the GPU reads the first pieces while
+// later ones are still being copied. Once the last flag is set, the GPU may submit another job, so a task reads nothing
+// after it sets its flag.
 inline void stage_misses(Queue& queue, const ops::StageMisses& op) {
   const uint32_t job = op.bell[ops::kRung];
   queue.host_threads.for_each(op.misses.words[0] * pieces_per_miss(op.misses), [&](int index) {

@@ -1,4 +1,4 @@
-// Host threads for work that comes in bursts of microseconds: they spin between tasks and sleep when left idle.
+// A thread pool for work that comes in bursts of microseconds. Workers spin between tasks, and sleep when left idle.
 #pragma once
 
 #include <unistd.h>
@@ -39,9 +39,9 @@ class ThreadPool {
 
   int size() const { return size_; }
 
-  // Calls task(i) for each i in [0, count), here and on the workers, and returns when all are done.
-  // It waits for tasks, never for threads, so a worker that has lost its core holds up nobody.
-  // With `most_threads`, the other workers stay idle and leave their cores to another pool.
+  // Calls task(i) for each i in [0, count), on this thread and the workers, and returns when all are done. It waits for
+  // tasks, never for threads, so a descheduled worker delays nothing. With `most_threads`, the other workers stay idle
+  // and leave their cores to another pool.
   template <class Task>
   void for_each(int count, const Task& task, int most_threads = 0) {
     if (count <= 1 || size_ == 1 || most_threads == 1) {
@@ -63,7 +63,8 @@ class ThreadPool {
  private:
   bool is_forked() const { return getpid() != process_; }
 
-  // If the system allows no more threads, those that exist do all the tasks. A doorbell has nobody to throw to.
+  // If the system allows no more threads, the existing ones do all the tasks: the doorbell's thread cannot handle an
+  // exception.
   void start_workers() {
     try {
       for (; unstarted_ > 0 && !is_forked(); --unstarted_)

@@ -1,4 +1,5 @@
-// Activation functions. Those of the experts are as ops::Activation describes them.
+// Activation functions: sigmoid, SiLU, softplus, and the experts' gated ones (SwiGLU, GeGLU) that ops::Activation
+// lists.
 #pragma once
 
 #include "operations.h"

@@ -1,9 +1,9 @@
-// Operations that are light enough to be written once for GPUs and processors.
+// The portable kernels: operations that are light enough to be written once for both GPU and CPU.
 //
-// Each has `task_count(op)` independent tasks, and `perform(op, team, task)`. A team is a block of threads on a GPU,
-// and one thread on a processor. It gives `lane()` and `kLanes`, and for a value from each lane, the `sum` of all and
-// the `sum_before` this one. Every lane must call those, and they order the team's reads and writes.
-// Any lanes of any teams may `offer` a word for one place, which is left with one of them.
+// Each has `task_count(op)` independent tasks, and `perform(op, threads, task)`. `threads` is a thread block on a GPU,
+// and one thread on a CPU. It provides `lane()`, `kLanes`, and two collectives over a value from each lane: `sum` and
+// the exclusive `prefix_sum`. Every lane must call those, and they are also barriers. Any lanes of any tasks may
+// `store_relaxed` to the same address, which keeps one of their values whole.
 #pragma once
 
 #include "host/library.h"
@@ -19,7 +19,7 @@ void add_entries(std::vector<Entry>& entries, const char* name) {
   (entries.push_back(entry<Ops, Runner<Ops>::enqueue>(name)), ...);
 }
 
-// Runner<Op>::enqueue is a backend's way to run the tasks.
+// Registers all the portable kernels. Runner<Op>::enqueue is a backend's way to run an operation's tasks.
 template <template <class> class Runner>
 void add_portable_entries(std::vector<Entry>& entries, const char* name) {
   using namespace ops;

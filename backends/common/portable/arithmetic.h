@@ -1,4 +1,4 @@
-// Small arithmetic for host and device.
+// Minimum, maximum and rounding up, for both host and device code.
 #pragma once
 
 namespace strata {

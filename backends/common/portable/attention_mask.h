@@ -1,4 +1,4 @@
-// The positions that one token attends to, as a sequence.
+// The attention mask of one token (causal, sliding window or sparse), as the list of positions that it attends to.
 #pragma once
 
 #include "operations.h"
@@ -10,13 +10,13 @@ namespace strata {
 constexpr int groups_of(const ops::Index& index) { return index.capacity / index.group_size; }
 constexpr int mask_words(int capacity) { return divide_up(capacity, 32); }
 
-// A word with the bits [first, last) set, as far as they lie in it.
+// Returns a word with bits [first, last) set, clipped to its 32 bits.
 STRATA_DEVICE uint32_t bits_between(int first, int last) {
   const auto below = [](int bit) { return bit >= 32 ? ~0u : (1u << greater(bit, 0)) - 1; };
   return below(last) & ~below(first);
 }
 
-// The whole groups up to a position, if they are too many to see; else 0.
+// Returns the number of whole groups up to a position if sparse attention must choose among them, and otherwise 0.
 STRATA_DEVICE int groups_to_select_from(const ops::Selection& selection, int position) {
   const int whole = selection.groups ? (position + 1) / selection.group_size : 0;
   return whole > selection.most ? whole : 0;
@@ -41,7 +41,7 @@ struct AttentionMask {
   }
 };
 
-// A softmax's total with its head's sink, given the greatest score.
+// Adds the head's attention sink to a softmax's denominator, given the maximum score.
 STRATA_DEVICE float with_sink(const ops::DecodeAttention& op, int head, float greatest, float total) {
   return op.sinks ? total + exponential(op.sinks[head] - greatest) : total;
 }

@@ -1,4 +1,5 @@
-// The cache's arithmetic. It is all in integers, so every device decides exactly as strata_core/experts/policy.py does.
+// The expert cache's eviction policy. It is all in integers, so every device decides exactly as
+// strata_core/experts/policy.py does.
 #pragma once
 
 #include "operations.h"
@@ -9,10 +10,10 @@ namespace strata {
 
 constexpr uint32_t kNeverEvict = ~0u;
 
-// A remembered token's match after a layer in which it shared this many experts with the newest.
+// Returns a past token's new match, after a layer in which it had `shared` experts in common with the newest token.
 STRATA_DEVICE uint32_t next_match(uint32_t match, uint32_t shared) { return match - match / 8 + 16 * shared * shared; }
 
-// The eighth power of a match's share of the greatest, out of 2¹⁵.
+// Returns (match / greatest)⁸, in units of 2⁻¹⁵.
 STRATA_DEVICE uint32_t similarity(uint32_t match, uint32_t greatest) {
   uint32_t share = match * ((1u << 31) / (greatest + 1)) >> 15;
 #pragma unroll
@@ -20,7 +21,7 @@ STRATA_DEVICE uint32_t similarity(uint32_t match, uint32_t greatest) {
   return share >> 1;
 }
 
-// The votes that a token casts for its experts, given the likeness of the kAhead tokens that came before it.
+// Returns the votes that a token casts for its experts, given the similarities of the kAhead tokens before it.
 STRATA_DEVICE uint32_t votes_after(const ops::CacheLookup& op, const uint32_t* similarities) {
   uint32_t votes = 0;
 #pragma unroll
@@ -28,18 +29,18 @@ STRATA_DEVICE uint32_t votes_after(const ops::CacheLookup& op, const uint32_t* s
   return votes;
 }
 
-// An expert's share of all tokens' votes, out of 2³¹.
+// Returns an expert's fraction of all the votes cast, in units of 2⁻³¹.
 STRATA_DEVICE uint32_t forecast(uint32_t votes, uint32_t cast) {
   return (votes < cast ? votes : cast) * (~0u / (cast + 1)) >> 1;
 }
 
-// Entry `column` of the row of history that the window's token `back` from its last becomes.
+// Returns what the history keeps of choice `column` of the token that is `back` places before the batch's last.
 STRATA_DEVICE uint16_t history_id(const ops::CacheLookup& op, int back, int column) {
   const int choices = op.pairs / op.decay.tokens;
   return column < choices ? op.ids[op.pairs - (back + 1) * choices + column] : -1;
 }
 
-// Ages an expert's rates, adds this visit's uses, and returns what a slot that holds it is score but for the forecast.
+// Decays an expert's usage rates, adds this visit's uses, and returns its eviction score without the forecast.
 STRATA_DEVICE uint32_t update_rates(const ops::CacheLookup& op, int expert, int uses) {
   uint32_t* const rates = op.pool.rates + size_t(op.layer) * ops::kRates * op.experts + expert;
   uint32_t old[ops::kRates], score = ops::kScoreLeast;
@@ -53,7 +54,7 @@ STRATA_DEVICE uint32_t update_rates(const ops::CacheLookup& op, int expert, int 
   return score;
 }
 
-// The slot with the least key is evicted first, and the lower slot on a tie. The clock may wrap round.
+// The slot with the least key is evicted first, and the lower slot on a tie. The clock may wrap around.
 STRATA_DEVICE uint32_t eviction_key(const ops::CacheLookup& op, int slot, uint32_t now) {
   const uint32_t score = op.pool.score[slot], age = now - op.pool.last_used[slot], owner = op.pool.owner[slot];
   if (age == 0) return kNeverEvict;
@@ -65,7 +66,8 @@ STRATA_DEVICE uint32_t eviction_key(const ops::CacheLookup& op, int slot, uint32
   return ops::kScoreLeast + uint32_t(fresh * (65536 - wait * (32768 / op.pool.layers)) >> 16);
 }
 
-// What the host takes of a layer's misses: some whole experts, and perhaps the last rows of one's gate and up.
+// The part of a layer's misses that is offloaded to the CPU: whole experts, and perhaps the last rows of one's gate and
+// up.
 struct MissSplit {
   int whole, cut_off, amount;  // as in ops::Summary
 };
@@ -77,7 +79,7 @@ STRATA_DEVICE MissSplit split_misses(const ops::OffloadSplit& split, uint32_t fr
     return {whole, 0, whole * ops::kShareOne};
   }
   if (!fraction || !misses) return {};
-  // The nearest that can be had: beyond all of gate and up, the next step is a whole expert.
+  // Round to the nearest possible split: after all of gate and up, the next larger one is a whole expert.
   const int wanted = fraction * misses,
             nearest = (wanted + (ops::kShareOne - split.inner_fraction) / 2) / ops::kShareOne;
   const int whole = nearest < misses ? nearest : misses - 1, rest = wanted - whole * ops::kShareOne;
@@ -87,7 +89,7 @@ STRATA_DEVICE MissSplit split_misses(const ops::OffloadSplit& split, uint32_t fr
   return {whole, cut_off, whole * ops::kShareOne + cut_off * split.inner_fraction / ops::kCuts};
 }
 
-// Gives a slot to an expert, and tells whether another lost it.
+// Gives a slot to an expert, and returns whether that evicted another.
 STRATA_DEVICE bool admit(const ops::CacheLookup& op, int expert, int slot, uint32_t score, uint32_t now) {
   const int evicted = op.pool.owner[slot], admitted = op.layer * op.experts + expert;
   if (evicted >= 0) op.pool.slot_of[evicted] = -1;

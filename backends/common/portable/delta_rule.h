@@ -1,4 +1,4 @@
-// Where a head of the gated delta rule finds one token's inputs, and what it makes of its controls.
+// The inputs of the gated delta rule (Gated DeltaNet) for one head and token: query, key, value, gates, beta and decay.
 #pragma once
 
 #include "portable/activation_functions.h"

@@ -1,4 +1,4 @@
-// Another library's arrays, on their way into a step and out of it.
+// CopyIn and CopyOut, which convert another library's strided arrays to our buffers, and write the results back.
 #pragma once
 
 #include <cstdint>
@@ -30,7 +30,7 @@ STRATA_DEVICE int64_t integer_at(const uint8_t* address, ops::Element element) {
   if (element == ops::kUint32) return element_at<uint32_t>(address);
   if (element == ops::kUint16) return element_at<uint16_t>(address);
   if (element == ops::kUint8) return *address;
-  return lesser<uint64_t>(element_at<uint64_t>(address), INT64_MAX);  // or the greatest would pass for -1
+  return lesser<uint64_t>(element_at<uint64_t>(address), INT64_MAX);  // or UINT64_MAX would be read as -1
 }
 
 constexpr int runs_of_token(const ops::Strided& array) { return array.parts * divide_up(array.width, kExchangeRun); }

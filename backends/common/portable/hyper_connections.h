@@ -1,4 +1,4 @@
-// Work on a gated residual's streams, for any number of tokens.
+// The portable kernels on the residual streams of hyper-connections, for any number of tokens.
 #pragma once
 
 #include "portable/activation_functions.h"

@@ -6,7 +6,7 @@
 
 namespace strata {
 
-// `out` may be where `load` reads.
+// Applies RMSNorm and RoPE to one head. `out` may be the memory that `load` reads.
 template <class Threads, class Load>
 STRATA_DEVICE void norm_and_rope(const ops::IndexTokens& op, Threads threads, Load load, const float* norm_weight,
                                  int position, float* out) {
@@ -52,7 +52,7 @@ STRATA_DEVICE void perform(const ops::IndexTokens& op, Threads threads, int task
 
 constexpr int task_count(const ops::SelectGroups& op) { return op.scored.tokens; }
 
-// `kept` is ascending, and ends with the unfinished group.
+// Turns the list of selected groups into a bit mask. `kept` is ascending, and ends with the unfinished group.
 template <class Threads>
 STRATA_DEVICE void fill_mask(const ops::Selection& selection, Threads threads, const int32_t* kept, uint32_t* mask,
                              int words) {
@@ -75,8 +75,8 @@ STRATA_DEVICE void fill_mask(const ops::Selection& selection, Threads threads, c
   }
 }
 
-// Scores are not negative, so their bits are in their order, and the least that is kept can be found bit by bit.
-// Then each lane takes a run of groups, to list them in order. Counts are floats, which hold them exactly.
+// Top-k by radix select. Scores are not negative, so their bits sort as they do, and the threshold is found bit by bit.
+// Then each lane takes a range of groups, to list them in order. Counts are floats, which hold them exactly.
 template <class Threads>
 STRATA_DEVICE void perform(const ops::SelectGroups& select, Threads threads, int token) {
   const ops::ScoreGroups& op = select.scored;
@@ -108,7 +108,7 @@ STRATA_DEVICE void perform(const ops::SelectGroups& select, Threads threads, int
       kept[place++] = group;
   if (threads.lane() == 0) kept[most] = groups;
   if (!op.selection.masks) return;
-  threads.sum(0);  // so that the list is whole
+  threads.sum(0);  // a barrier, so that the list is complete
   const int words = mask_words(op.index.capacity);
   fill_mask(op.selection, threads, kept, op.selection.masks + size_t(token) * words, words);
 }

@@ -1,4 +1,5 @@
-// How misses are cut into the pieces of ops::Staging. Host and device both number them by miss, part and offset.
+// Cuts missed experts into the pieces of the pinned staging buffer, ops::Staging. Host and device both number the
+// pieces by miss, part and offset.
 #pragma once
 
 #include "operations.h"

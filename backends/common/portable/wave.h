@@ -1,4 +1,4 @@
-// Which experts a launch serves.
+// Tests whether an expert is in a wave: the subset of a layer's experts that one launch computes.
 #pragma once
 
 #include "operations.h"

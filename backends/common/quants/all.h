@@ -20,7 +20,7 @@ constexpr int row_bytes(int columns) {
 template <class Type>
 constexpr uint32_t kUnitsInBlock = Type::kWeights / kUnitWeights;
 
-// Where the block that holds a unit starts.
+// Returns the byte offset of the GGUF block that holds a unit.
 template <class Type>
 constexpr int unit_bytes(uint32_t units) {
   return units / kUnitsInBlock<Type> * Type::kBytes;
@@ -29,11 +29,11 @@ constexpr int unit_bytes(uint32_t units) {
 template <class Type>
 constexpr int kBlockAlignment = Type::kBytes % 16 ? Type::kBytes & -Type::kBytes : 16;
 
-// The room that staged blocks need beyond their own: their misalignment, and the decoders' spare word.
+// Blocks in shared memory need this many extra bytes: for their misalignment, and for the word that decoders overread.
 template <class Type>
 constexpr int kStagingSlack = kBlockAlignment<Type> == 16 ? 0 : 15 + 4;
 
-// Weights [32 * index, 32 * index + 32) of a run of blocks.
+// Decodes weights [32 * index, 32 * index + 32) of consecutive blocks.
 template <class Type>
 STRATA_DEVICE Unit decode_unit(const uint8_t* blocks, uint32_t index) {
   constexpr uint32_t kUnits = kUnitsInBlock<Type>;

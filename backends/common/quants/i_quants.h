@@ -1,4 +1,5 @@
-// Blocks of 256 weights in which each run of eight (or twice four) is an entry of a codebook.
+// The I-quants: blocks of 256 weights in which each run of eight (or twice four) is an entry of a codebook. The comment
+// above each type lists its block's fields in order; d is the float16 scale.
 #pragma once
 
 #include "codebooks.h"
@@ -21,7 +22,7 @@ STRATA_DEVICE void set_run(Unit& unit, int run, uint64_t entry, uint32_t signs) 
   set_run(unit, run, uint32_t(entry), uint32_t(entry >> 32), signs);
 }
 
-// Seven stored signs, and the eighth that makes their number even.
+// Completes seven stored sign bits with the eighth, which makes their parity even.
 STRATA_DEVICE uint32_t even_signs(uint32_t bits) { return (bits & 127) | count_ones(bits & 127) << 7; }
 
 STRATA_DEVICE uint32_t byte_of(uint32_t word, int i) { return word >> 8 * i & 0xFF; }

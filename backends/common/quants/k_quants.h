@@ -1,4 +1,5 @@
-// Blocks of 256 weights with small integer scales under one or two float16 scales.
+// The K-quants: blocks of 256 weights with small integer scales under one or two float16 scales, d and dmin. The
+// comment above each type lists its block's fields in order.
 #pragma once
 
 #include "quants/unit.h"

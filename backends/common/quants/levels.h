@@ -1,4 +1,5 @@
-// Types whose nibbles pick one of 16 unevenly spaced levels.
+// The 4-bit types whose nibbles index a table of 16 unevenly spaced levels: IQ4_NL, IQ4_XS, MXFP4 and NVFP4. The
+// comment above each type lists its block's fields in order; d is the float16 scale.
 #pragma once
 
 #include "codebooks.h"
@@ -20,7 +21,7 @@ STRATA_DEVICE void look_up_levels(uint32_t word, uint32_t& of_low_nibbles, uint3
   of_high_nibbles = pick_bytes(levels[0], levels[1], 0x7531);
 }
 
-// Sixteen bytes whose low nibbles are the first 16 weights.
+// Decodes 16 bytes whose low nibbles are the first 16 weights.
 template <uint64_t Low, uint64_t High>
 STRATA_DEVICE Unit unit_of_levels(Words<4> bytes, float scale) {
   Unit unit;

@@ -1,4 +1,5 @@
-// Types whose blocks hold evenly spaced codes under a single scale.
+// The types whose blocks hold evenly spaced codes under a single float16 scale, d: Q8_0, Q4_0 and the like. The comment
+// above each type lists its block's fields in order.
 #pragma once
 
 #include "quants/unit.h"

@@ -1,4 +1,4 @@
-// Eight consecutive weights, for the kernels that keep their activations in float whatever the weights' type.
+// An Octet is eight consecutive weights, for kernels that keep their activations in float whatever the weights' type.
 #pragma once
 
 #include <type_traits>

@@ -1,4 +1,4 @@
-// What every decoder makes, and the two ways in which it can read a block.
+// The Unit of 32 weights that every decoder returns, and the two ways in which a decoder can read a GGUF block.
 //
 // A weight type is a struct with kWeights and kBytes (of one GGUF block), kHalves, kOffset, and
 //   template <class Block> static Unit decode(Block block, int unit);
@@ -12,8 +12,8 @@ namespace strata {
 
 constexpr int kUnitWeights = 32;
 
-// Thirty-two consecutive weights: scale * code + offset, with a scale and an offset for each half.
-// A type without kHalves has the same for both, and one without kOffset has offsets of zero.
+// A Unit is 32 consecutive weights: scale * code + offset, with a scale and an offset for each half. A type without
+// kHalves has the same for both, and one without kOffset has offsets of zero.
 struct Unit {
   uint32_t codes[8];  // four signed bytes each
   float scale[2];
@@ -53,7 +53,7 @@ STRATA_DEVICE Words<N> read(ExactBlock block, int at) {
   return words;
 }
 
-// A block at a multiple of Alignment from a 16-byte boundary, with four bytes to spare behind it.
+// A block in shared memory, at a multiple of Alignment from a 16-byte boundary, with four readable bytes after it.
 template <int Alignment>
 struct StagedBlock {
   const uint8_t* boundary;
@@ -66,7 +66,7 @@ struct StagedBlock {
   }
 };
 
-// N words at an offset that is a multiple of Multiple, by the widest loads that this allows.
+// Reads N words at an offset that is a multiple of Multiple, by the widest loads that this allows.
 template <int N, int Multiple, int Alignment>
 STRATA_DEVICE Words<N> read(StagedBlock<Alignment> block, int at) {
   constexpr int kKnown = Multiple < Alignment ? Multiple : Alignment;
@@ -82,13 +82,13 @@ STRATA_DEVICE Words<N> read(StagedBlock<Alignment> block, int at) {
 
 constexpr uint32_t kEachByte = 0x01010101;
 
-// The `Bits` bits at `shift` in each of four bytes.
+// Extracts the `Bits` bits at `shift` from each of four bytes.
 template <int Bits>
 STRATA_DEVICE uint32_t fields(uint32_t word, int shift) {
   return (word >> shift) & (kEachByte * ((1 << Bits) - 1));
 }
 
-// The lowest four bits, one to a byte.
+// Spreads the lowest four bits, one to a byte.
 STRATA_DEVICE uint32_t spread_bits(uint32_t bits) { return ((bits & 15) * 0x00204081) & kEachByte; }
 
 }  // namespace strata

@@ -1,9 +1,9 @@
-// How activations are stored for products.
+// The layouts of activations for the CPU's GEMV: float32, and packed (quantised to int8 in blocks of 32).
 //
-// A packed row is cut into spans of 256 values, and a span into runs of 16, each of which has a vector's lane to
-// itself. Four dot instructions then finish a run in every lane, and scales are applied once, not once for each.
-// A span is six planes with a word for each run: four of codes, one of scales and one of the sums of the codes.
-// A row's last span may have fewer runs, and its planes are that much shorter.
+// A packed row is cut into spans of 256 values, and a span into runs of 16, each of which has a SIMD lane to itself.
+// Four dot instructions then finish a run in every lane, and scales are applied once, not after each instruction. A
+// span is six planes with a word for each run: four of codes, one of scales and one of the sums of the codes. A row's
+// last span may have fewer runs, and its planes are that much shorter.
 #pragma once
 
 #include "kernels/parallel_for.h"
@@ -26,7 +26,7 @@ inline float* values_row(const ops::Activations& rows, int64_t row) {
   return rows.values + row * blocks_of(rows) * ops::kActivationBlock;
 }
 
-// Where one span of a row lies.
+// The address and length of one span of a packed row.
 struct SpanPlace {
   uint32_t* words;
   int runs;
@@ -45,9 +45,9 @@ struct SpanPlace {
   }
 };
 
-// The scale of a block's 8-bit codes, and what its values are multiplied by to make them.
+// Returns the scale of a block's int8 codes, and its inverse.
 STRATA_DEVICE std::pair<float, float> block_scale(const float* values) {
-  // Magnitudes are compared as integers, among which NaN is the greatest: it reaches the scale and is not lost.
+  // Magnitudes are compared as integers, among which NaN is the greatest, so a NaN propagates to the scale.
   int32_t largest = 0;
 #pragma GCC unroll 1
   for (int i = 0; i < ops::kActivationBlock; ++i) largest = std::max<int32_t>(largest, to_bits(values[i]) & 0x7FFFFFFF);
@@ -71,7 +71,7 @@ inline void pack_block(const float* values, SpanPlace span, int first_run) {
   }
 }
 
-// Pads a row whose values have been written, and packs it.
+// Pads a row whose float values have been written, and quantises it.
 inline void finish_row(const ops::Activations& rows, int64_t row) {
   float* const values = values_row(rows, row);
   const int blocks = blocks_of(rows);

@@ -1,5 +1,5 @@
-// Rotation and attention. A token's context is cut into splits by its position alone, so that even one token can
-// occupy many threads, and no bit depends on how many there are.
+// RoPE with the write to the KV cache, decode attention, and the indexer's scores. A token's context is cut into splits
+// by its position alone, so even one token can occupy many threads, and no bit depends on their number.
 #pragma once
 
 #include "kernels/rows.h"
@@ -58,7 +58,7 @@ inline void rope(Queue& queue, const ops::Rope& op) {
   });
 }
 
-constexpr int kKvTile = 64;  // positions whose keys and values stay in the first cache while they are used
+constexpr int kKvTile = 64;  // positions whose keys and values stay in L1 while they are used
 constexpr int kLeastSplit = 4 * kKvTile;
 constexpr float kNoScore = -3.4e38f;
 
@@ -66,12 +66,13 @@ constexpr int split_length(int context) {
   return kLeastSplit * divide_up(context, kLeastSplit * ops::kAttentionSplits);
 }
 
-// A split's result for one head: the weighted sum of its values, then its greatest score and its weights' total.
+// A split's partial result for one head is the weighted sum of its values, then its maximum score and the softmax's
+// sum.
 inline float* partial_of(const ops::DecodeAttention& op, int64_t token, int head, int split) {
   return op.scratch + ((token * op.heads + head) * ops::kAttentionSplits + split) * (op.kv.head_size + 4);
 }
 
-// Keys or values of consecutive positions.
+// A view of the KV cache: the keys or the values of consecutive positions.
 template <bool HasScales>
 struct HeadRows {
   static constexpr int kBytes = HasScales ? 1 : 2;
@@ -91,7 +92,7 @@ struct HeadRows {
   }
 };
 
-// The running softmax of `Heads` queries that share their keys and values, which are converted once for all.
+// The online softmax of `Heads` queries that share a KV head (GQA), whose keys and values are converted once for all.
 template <int Heads, class Rows>
 class Softmax {
  public:
@@ -104,7 +105,7 @@ class Softmax {
     }
   }
 
-  // Loops take several positions at a time. Any beyond `count` read the last one again, and get no weight.
+  // Adds a KV tile. Loops take several positions at a time; any past `count` reread the last one, and get no weight.
   void add(Rows keys, Rows values, int count) {
     for (int first = 0; first < count; first += kAtOnce) score(keys, values, first, count - 1);
     for (int h = 0; h < Heads; ++h) update_softmax(h, count);
@@ -142,7 +143,7 @@ class Softmax {
     for (int h = 0; h < Heads; ++h) std::memcpy(weights_[h] + first, scores[h], sizeof scores[h]);
   }
 
-  // Turns scores into weights, and shrinks what went before if there is a new greatest.
+  // Turns scores into weights, and rescales the accumulators if there is a new maximum.
   void update_softmax(int h, int count) {
     float* const weights = weights_[h];
     std::fill(weights + count, weights + kKvTile, -INFINITY);
@@ -176,7 +177,7 @@ class Softmax {
   float weights_[Heads][kKvTile], greatest_[Heads];
 };
 
-// A stretch of positions that are not consecutive is first gathered.
+// With sparse attention, a tile's positions are not consecutive, so they are gathered first.
 template <int Heads, class Rows>
 void add_kv_tile(Softmax<Heads, Rows>& softmax, const ops::KvCache& kv, int64_t kv_head, const AttentionMask& mask,
                  int first, int count) {
@@ -206,7 +207,7 @@ void attention_splits(Queue& queue, const ops::DecodeAttention& op) {
   const int splits = std::min(divide_up(longest, kLeastSplit), ops::kAttentionSplits);
   const int64_t split_bytes = int64_t(divide_up(longest, splits)) * size * sizeof(float) * Heads;
 
-  // Tokens are innermost, so that a window reads each split's keys and values from memory once.
+  // Tokens are innermost, so that a batch reads each split's keys and values from memory once.
   for_each_item(queue, int64_t(head_groups) * splits * op.tokens, split_bytes, [&](int64_t item) {
     const int token = item % op.tokens, split = item / op.tokens % splits, head = item / op.tokens / splits * Heads;
     const AttentionMask mask(op, token);
@@ -267,7 +268,7 @@ inline void score_groups(Queue& queue, const ops::ScoreGroups& op) {
       const float* const key = op.index.pooled + group * size;
       float score = 0;
       for (int head = 0; head < op.index.heads; ++head) {
-        float sums[8] = {}, dot = 0;  // which the compiler keeps in one vector
+        float sums[8] = {}, dot = 0;  // the compiler keeps the sums in one vector
         for (int at = 0; at < size; at += 8)
           for (int i = 0; i < 8; ++i) sums[i] = multiply_add(queries[head * size + at + i], key[at + i], sums[i]);
         for (const float sum : sums) dot += sum;

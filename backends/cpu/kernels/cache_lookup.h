@@ -1,4 +1,4 @@
-// The cache's lookup, eviction and admission for one layer.
+// The expert cache's lookup, eviction and admission for one layer.
 #pragma once
 
 #include "kernels/top_k.h"
@@ -6,7 +6,7 @@
 
 namespace strata {
 
-// A layer's memory of its last tokens, and their vote on which experts come next.
+// A layer's history holds the routing of its last tokens, which vote on which experts come next.
 class History {
  public:
   explicit History(const ops::CacheLookup& op)
@@ -78,7 +78,7 @@ inline void cache_lookup(Queue&, const ops::CacheLookup& op) {
     if (slots[e] >= 0 && uses) op.pool.last_used[slots[e]] = now;
     if (slots[e] < 0 && uses) op.misses[1 + 2 * misses++] = e;
   }
-  if (op.last == op.experts) history.add_batch();  // so that every wave sees the same vote
+  if (op.last == op.experts) history.add_batch();  // last, so that all waves see one forecast
   if ((op.misses[0] = misses)) admit_misses(op, score, now);
   op.statistics[ops::kHits] += buckets.chosen() - misses;
   op.statistics[ops::kMisses] += misses;

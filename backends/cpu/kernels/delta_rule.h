@@ -1,5 +1,5 @@
-// The gated delta rule and its convolution. A thread takes a head, whose state is [keys, values], so that every loop
-// runs along a row.
+// The gated delta rule (Gated DeltaNet) and its causal conv1d. A thread takes a head, whose state is [keys, values], so
+// that every loop runs along a row.
 #pragma once
 
 #include "kernels/rows.h"

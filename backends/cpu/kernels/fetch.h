@@ -1,4 +1,4 @@
-// Brings missed experts into their slots.
+// Fetches missed experts into their cache slots, by a parallel memcpy.
 #pragma once
 
 #include "kernels/parallel_for.h"

@@ -1,4 +1,4 @@
-// The part of a product that is the same for both implementations: which thread takes which rows.
+// The work split that both GEMV implementations share: which thread takes which rows.
 #pragma once
 
 #include "kernels/fetch.h"
@@ -8,7 +8,7 @@
 
 namespace strata {
 
-// Consecutive rows of one matrix, and a window of inputs to multiply by them.
+// A tile is consecutive rows of one matrix, and a batch of inputs to multiply by them.
 struct Tile {
   const uint8_t* weights;
   int rows;
@@ -17,7 +17,7 @@ struct Tile {
   float* out[ops::kMaxGemvTokens];  // where each input's result for the first row goes
 };
 
-// The first rows of a group's matrix that a GPU has kept for itself.
+// Returns how many first rows of a group's matrix the GPU computes, when CPU offload splits that expert.
 inline int kept_rows(const ops::Gemv& op, const int32_t* group, const ops::Matrix& matrix) {
   if (!op.cut || !op.cut[ops::kCutOff] || group[0] != op.cut[ops::kCutExpert]) return 0;
   return matrix.rows - matrix.rows / ops::kCuts * op.cut[ops::kCutOff];
@@ -27,7 +27,7 @@ inline const int32_t* group_of(const ops::Gemv& op, int64_t batch) {
   return op.groups.words ? op.groups.words + 1 + batch * ops::kGroupWords : nullptr;
 }
 
-// Rows [first, last) of the matrices, counted as the output's columns are, for one group or window of tokens.
+// Multiplies rows [first, last) of the matrices, counted as the output's columns are, by one group or batch of tokens.
 template <class Type, class Multiply>
 void multiply_rows(const ops::Gemv& op, int batch, int first, int last, Multiply multiply) {
   const int32_t* const group = group_of(op, batch);
@@ -50,13 +50,13 @@ void multiply_rows(const ops::Gemv& op, int batch, int first, int last, Multiply
   }
 }
 
-// The rows of all windows form one line, so that each thread streams through long runs of memory.
+// The rows of all batches form one range, so that each thread streams through long runs of memory.
 template <class Type, void (*Multiply)(const ops::Activations&, const Tile&)>
 void gemv(Queue& queue, const ops::Gemv& op) {
   fetch_misses(queue, op.fetch);
   const int64_t batches = op.groups.words ? op.groups.words[0] : divide_up(op.tokens, ops::kMaxGemvTokens);
   const int64_t rows = op.matrices[0].rows + op.matrices[1].rows + op.matrices[2].rows;
-  // Kept rows take no place on the line, or the threads that were given them would idle.
+  // The GPU's rows are left out of that range, or the threads that were given them would idle.
   std::vector<std::pair<int64_t, int>> gaps;  // where each starts, and its length
   int64_t length = batches * rows;
   for (int64_t batch = 0, start = 0; op.cut && batch < batches; ++batch)

@@ -1,4 +1,4 @@
-// The product in scalar arithmetic. It is slow, and stands in when the fast one fails its check.
+// The fallback GEMV, in scalar arithmetic. It is slow, and is used when the SIMD one fails the self-check.
 #pragma once
 
 #include "kernels/activations.h"

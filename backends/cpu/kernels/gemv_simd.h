@@ -1,5 +1,5 @@
-// Weights times a window of tokens. A row is read and decoded once, a step at a time, and each token keeps a vector
-// of sums that sees the same operations in the same order whatever else is in the window.
+// The SIMD GEMV of weights by a decode batch. A row is read and decoded once, a few columns at a time, and each token
+// has a vector of accumulators whose order of summation does not depend on the rest of the batch.
 #pragma once
 
 #include <type_traits>
@@ -61,7 +61,7 @@ struct FloatSteps {
     return weights;
   }
 
-  // Only the last addition waits for the step before.
+  // Only the last addition depends on the previous step.
   static STRATA_DEVICE Floats add(Floats sum, const Weights& weights, const Input& x, int) {
     Floats step = weights.vectors[0] * load<Floats>(x.values);
     for (int i = 1; i < kVectors; ++i)
@@ -70,7 +70,7 @@ struct FloatSteps {
   }
 };
 
-// The processor's own prefetcher stops at the end of each page, and a mapped file's pages are small.
+// The hardware prefetcher stops at the end of each page, and a mapped file's pages are small.
 constexpr int64_t kPrefetchBytes = 8192;
 
 STRATA_DEVICE void prefetch(const uint8_t* start, int bytes) {

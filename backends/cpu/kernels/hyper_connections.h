@@ -1,4 +1,4 @@
-// The gated residual. A processor has one path, whichever a GPU is asked to take.
+// Hyper-connections. The CPU has one implementation of each, and ignores the fields that choose among a GPU's.
 #pragma once
 
 #include "kernels/activations.h"
@@ -38,7 +38,7 @@ inline void hyper_mean(Queue& queue, const ops::HyperMean& op) {
   });
 }
 
-// Columns [first, last) of a row times `x`, in eight running sums that the compiler keeps in one vector.
+// Returns the dot product of columns [first, last) of a row with `x`. The compiler keeps the eight sums in one vector.
 template <class Type>
 float dot_octets(const uint8_t* row, const float* x, int first, int last) {
   float sums[8] = {};

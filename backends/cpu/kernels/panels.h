@@ -1,5 +1,5 @@
-// Turns GGUF blocks into panels: a run of 16 weights in each lane, laid out as the activations are.
-// Every type can go through its shared decoder. The files beside this one decode them a vector at a time.
+// Decodes GGUF blocks for the SIMD GEMV. A panel has a run of 16 weights in each lane, laid out as the activations are.
+// Every type can go through its scalar decoder in quants/. The panels_*.h files decode a vector at a time.
 #pragma once
 
 #include "kernels/activations.h"
@@ -12,13 +12,13 @@ constexpr int kSpanPanels = kSpanRuns / kLanes;
 constexpr int kPanelUnits = kLanes / 2;
 constexpr uint32_t kNibbles = 0x0F0F0F0F;
 
-// In each lane, scale * code + offset.
+// In each lane, a weight is scale * code + offset.
 struct Panel {
   Bits codes[4];
   Floats scale, offset;
 };
 
-// From four vectors of codes in the weights' own order.
+// Fills a panel's codes from four vectors of codes in the weights' own order.
 STRATA_DEVICE void transpose_codes(Panel& panel, const Bits (&in_order)[4]) {
   constexpr Bits kSide = kLane / (kLanes / 2), kRunInSide = kLane % (kLanes / 2);
 #pragma GCC unroll 2
@@ -31,7 +31,7 @@ STRATA_DEVICE void transpose_codes(Panel& panel, const Bits (&in_order)[4]) {
   }
 }
 
-// Word `word` of each run, from twice 32 bytes that hold two bits of four units each.
+// Returns word `word` of each run, from twice 32 bytes that hold two bits of four units each.
 STRATA_DEVICE Bits bit_pairs(const uint8_t* bytes, int index, int word) {
   const Bits pairs = load<Bits>(bytes + index * sizeof(Bits));
   return __builtin_shuffle(pairs, kLane / 8 * 8 + kLane % 2 * 4 + word) >> kLane / 2 % 4 * 2 & 0x03030303;

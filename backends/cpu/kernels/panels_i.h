@@ -1,4 +1,4 @@
-// Panels of the types that types/i_quants.h describes. Without AVX2's byte shuffles they keep the shared decoder.
+// SIMD decoders for the types of quants/i_quants.h. Without AVX2's byte shuffles they keep the scalar decoder.
 //
 // A codebook has few distinct values, so its entries are packed into 16 bits as ranks. A lane then looks up two at
 // once, and so it holds their indices, and their signs, one in each of its halves.
@@ -53,20 +53,20 @@ constexpr PackedCodebook kPacked(Codebook, Factor, ZeroCode);
 
 constexpr uint32_t kEachHalf = 0x00010001;
 
-// The lowest two fields of Width bits, one to each half.
+// Moves the lowest two fields of Width bits to the two halves of a lane.
 template <int Width, int Stride = Width, class Lanes>
 STRATA_DEVICE Lanes to_halves(Lanes bits) {
   constexpr uint32_t kField = (1 << Width) - 1;
   return (bits & kField) | (bits << (16 - Stride) & kField << 16);
 }
 
-// The two bytes that each run has of an array.
+// Loads each run's two bytes of an array.
 template <class Run>
 STRATA_DEVICE auto two_bytes(const uint8_t* bytes, Run run) {
   return to_halves<8>(load_fields<16, 16>(bytes, run));
 }
 
-// Of the four that each has, the first and third, or the second and fourth.
+// Loads the first and third, or the second and fourth, of each run's four bytes.
 template <class Run>
 STRATA_DEVICE auto alternate_bytes(const uint8_t* bytes, Run run, int first) {
   return load_fields<16, 32>(bytes, run) >> 8 * first & 255 * kEachHalf;
@@ -79,12 +79,12 @@ STRATA_DEVICE Bits with_even_signs(Bits sevens) {
 
 STRATA_DEVICE Floats odd_scales(Bits stored) { return to_floats(2 * stored + 1); }
 
-// The codes are raised to be unsigned, as the dot instructions want them.
+// The codes are biased to be unsigned, as the dot instructions require.
 struct SignedPanels {
   static constexpr int kCodeBits = 7, kZeroCode = 64;
   static constexpr bool kOffset = true;
 
-  // Each half of `signs` has a byte of them. `indices` are as PackedCodebook::fill takes them, in turn.
+  // Each half of `signs` has a byte of sign bits. Each of `indices` is passed to PackedCodebook::fill in turn.
   template <const auto& Codebook, class... Indices>
   static STRATA_DEVICE Panel of(int index, Floats scale, Bits signs, Indices... indices) {
     Panel panel;
@@ -100,7 +100,7 @@ struct SignedPanels {
     return panel;
   }
 
-  // From the word that a unit of the XXS types has for its signs and its scale.
+  // Extracts the signs from the word that holds a unit's signs and scale in the XXS types.
   static STRATA_DEVICE Bits signs_in(Bits word) { return with_even_signs(to_halves<7>(word >> kLane % 2 * 14)); }
 };
 

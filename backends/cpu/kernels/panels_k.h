@@ -1,11 +1,11 @@
-// Panels of the types that types/k_quants.h describes.
+// SIMD decoders for the types of quants/k_quants.h.
 #pragma once
 
 #include "kernels/panels.h"
 
 namespace strata {
 
-// Word `word` of each run, from 32 bytes that hold a bit of every unit.
+// Returns word `word` of each run, from 32 bytes that hold a bit of every unit.
 STRATA_DEVICE Bits single_bits(const uint8_t* bytes, int index, int word) {
   return __builtin_shuffle(load<Bits>(bytes), kLane % 2 * 4 + word) >> (kLane / 2 + index * kPanelUnits) & kEachByte;
 }

@@ -1,4 +1,4 @@
-// Panels of the types that types/linear.h and types/levels.h describe.
+// SIMD decoders for the types of quants/linear.h and quants/levels.h.
 #pragma once
 
 #include "kernels/panels.h"

@@ -1,4 +1,4 @@
-// Divides work among the threads. No result may depend on where the cuts fall.
+// A parallel for over the thread pool. No result may depend on how the range is divided.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,8 @@
 
 namespace strata {
 
-// A shorter task costs more to hand over than to do; a longer one leaves the others waiting on a slow thread.
+// These bound a task's size. A shorter one costs more to dispatch than to do, and a longer one leaves the other threads
+// waiting on a slow one.
 #ifdef __SANITIZE_THREAD__
 constexpr int64_t kLeastBytes = 1;  // so that a test's small operations are divided too
 #else

@@ -1,4 +1,4 @@
-// Runs the operations of teams/all.h, with one thread for each task.
+// Runs the portable kernels of portable/all.h on the CPU, with one thread for each task.
 #pragma once
 
 #include "kernels/parallel_for.h"

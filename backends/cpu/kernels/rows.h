@@ -1,4 +1,4 @@
-// The operations on rows of floats. A row belongs to one thread.
+// The operations on rows of floats: RMSNorm, gated activations and the MoE's weighted sum. One thread takes a row.
 #pragma once
 
 #include "kernels/activations.h"
@@ -8,7 +8,7 @@
 
 namespace strata {
 
-// 1 / sqrt(mean(row²) + epsilon)
+// Returns RMSNorm's factor, 1 / sqrt(mean(row²) + epsilon).
 inline float inverse_norm(const float* row, int width, float epsilon) {
   Floats squares{};
   int i = 0;
@@ -19,7 +19,7 @@ inline float inverse_norm(const float* row, int width, float epsilon) {
   return 1 / std::sqrt(total / float(width) + epsilon);
 }
 
-// In the order of the token's choices, whichever groups or waves computed them.
+// The sum is taken in the order of the token's top-k, whichever groups or waves computed the experts.
 inline void weighted_sum(const ops::WeightedSum& moe_sum, int64_t token, int width, float* __restrict sum) {
   std::fill_n(sum, width, 0.0f);
   for (int64_t term = token * moe_sum.count; term < (token + 1) * moe_sum.count; ++term) {

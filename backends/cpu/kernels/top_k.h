@@ -1,4 +1,4 @@
-// Chooses each token's experts, and sorts the pairs into groups.
+// Top-k routing, and the sort of (token, expert) pairs into the groups of a grouped GEMV.
 #pragma once
 
 #include <numeric>
@@ -30,7 +30,7 @@ inline void top_k(Queue& queue, const ops::TopK& op) {
   for_each_item(queue, op.tokens, 256 * op.experts, [&](int64_t token) { top_k_token(op, token); });
 }
 
-// The pairs of a wave, counted by expert.
+// A histogram of a wave's pairs by expert.
 class Buckets {
  public:
   Buckets(const int32_t* ids, int pairs, int experts, const ops::Wave& wave)

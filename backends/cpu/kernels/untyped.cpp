@@ -1,4 +1,4 @@
-// The kernels that no weight type bears on.
+// The kernels that do not depend on a weight type.
 #include "host/library.h"
 #include "host/ring.h"
 #include "kernels/attention.h"
