@@ -149,17 +149,17 @@ class Backend:
             for given in operations:
                 if isinstance(given, Join):
                     if is_open:
-                        compiled[-1].rejoin()
+                        compiled[-1].join()
                     continue
                 operation = given.operation if isinstance(given, Fork) else given
                 if callable(code := self.code_for(operation, gemv)):
                     parts.append(code)
                 else:
                     if not is_open:
-                        compiled.append(module.Step(runtime))
+                        compiled.append(module.CommandList(runtime))
                         parts.append(compiled[-1].run)
                     if isinstance(given, Fork):
-                        compiled[-1].append_beside(code, layout.pack(operation), given.runtime)
+                        compiled[-1].append_forked(code, layout.pack(operation), given.runtime)
                     else:
                         compiled[-1].append(code, layout.pack(operation))
                 is_open = not callable(code)
@@ -173,7 +173,9 @@ class Backend:
     def launcher(self, first: Operation, step: CommandList | None) -> Any:
         """Returns the binding's Launcher, which queues `first` and a whole command list on another library's stream."""
         module, runtime, _ = self._open()
-        return module.Launcher(step.whole if step else module.Step(runtime), self.code_for(first), layout.pack(first))
+        return module.Launcher(
+            step.whole if step else module.CommandList(runtime), self.code_for(first), layout.pack(first)
+        )
 
     def synchronise(self) -> None:
         with device_errors():
@@ -182,7 +184,7 @@ class Backend:
     def record_compiled(self, operations: Iterable[Operation]) -> Any:
         """Records a command list for CPU offload's thread, which runs no Python."""
         module, runtime, _ = self._open()
-        step = module.Step(runtime)
+        step = module.CommandList(runtime)
         for operation in operations:
             step.append(self.code_for(operation), layout.pack(operation))
         return step

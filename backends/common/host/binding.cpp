@@ -74,18 +74,18 @@ STRATA_MODULE(strata, module) {
   });
   module.def("find_entry", &find_entry);
 
-  nb::class_<CommandList>(module, "Step")
+  nb::class_<CommandList>(module, "CommandList")
       .def(
           "__init__", [](CommandList* list, Queue& q) { new (list) CommandList(q); }, nb::keep_alive<1, 2>())
       .def("append",
            [](CommandList& list, const Entry& entry, nb::bytes op) { list.append({entry, op.data(), op.size()}); })
       .def(
-          "append_beside",
+          "append_forked",
           [](CommandList& list, const Entry& entry, nb::bytes op, Queue& q) {
             list.append({entry, op.data(), op.size()}, &q);
           },
           nb::keep_alive<1, 4>())
-      .def("rejoin", &CommandList::join)
+      .def("join", &CommandList::join)
       .def("run", &CommandList::run, Unlocked())
       .def_prop_ro("segments", &CommandList::segments);
 
