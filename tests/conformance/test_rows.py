@@ -54,6 +54,24 @@ def test_normalise_adds_its_terms_first(arena, rng, width, count):
     assert relative_error(arena.values(out), expected) < 1e-6
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("width", [37, 300])
+def test_add_is_exact(arena, rng, width, in_place):
+    a, b = rng.standard_normal((2, 3, width), np.float32)
+    left = arena.put(a)
+    out = left if in_place else arena.empty(3, width)
+    arena.run(ops.Add(left, arena.put(b), out, 3, width))
+    assert np.array_equal(arena.get(out), a + b)
+
+
+@pytest.mark.parametrize(("width", "stride"), [(37, 37), (300, 311)])
+def test_gather_takes_rows_in_any_order_and_with_repeats(arena, rng, width, stride):
+    source, rows = rng.standard_normal((6, stride), np.float32), np.array([5, 0, 3, 5], np.int32)
+    out = arena.empty(len(rows), width)
+    arena.run(ops.Gather(arena.put(source), stride, arena.put(rows), out, len(rows), width))
+    assert np.array_equal(arena.get(out), source[rows, :width])
+
+
 def route(arena, logits, top_k):
     ids, weights = arena.empty(len(logits), top_k, dtype=np.int32), arena.empty(len(logits), top_k)
     arena.run(ops.TopK(arena.put(logits, np.float32), ids, weights, *logits.shape, top_k))
