@@ -26,7 +26,7 @@ struct StandIn {
 
 template <class Matrix, class Pointer>
 void stand_in_load(sub_group, Matrix& matrix, Pointer source, size_t stride) {
-  matrix.kv = source.get(), matrix.stride = stride;
+  matrix.memory = source.get(), matrix.stride = stride;
 }
 
 template <class Sums, class Visit>
