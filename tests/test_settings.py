@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from strata_core.settings import tables
+from strata_core.settings.reference import reference
 from strata_core.settings.resolve import Setting, resolve
-from strata_core.settings.tunables import DECLARED, reference
+from strata_core.settings.tunables import DECLARED
 from strata_core.util.errors import InputError
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
@@ -170,6 +171,6 @@ def test_shipped_tables_are_whole(settings, caplog):
 
 def test_page_is_current_and_the_example_loads(settings):
     page = PAGE.read_text()
-    assert page.endswith(reference() + "\n"), "paste in the output of strata_core.settings.tunables.reference()"
+    assert page.endswith(reference() + "\n"), "paste in the output of strata_core.settings.reference.reference()"
     formats = PAGE.with_name("formats.md").read_text()
     assert origin(settings(tuned=re.search("```toml\n(.*?)```", formats, re.S)[1]), "PULL_BLOCKS") == (16, "tuned file")

@@ -173,16 +173,3 @@ OTHER_VARIABLES = {
     "STRATA_<TABLE>_DEFAULTS": "0 turns that vendor's or architecture's table off.",
     "STRATA_TEST_*": "Read by the test suite only.",
 }
-
-
-def reference() -> str:
-    """The Markdown tables that end docs/settings.md."""
-    from strata_core.settings.tables import generic_table
-
-    generic = generic_table().rows
-    lines = ["| Variable | Values | Generic | Meaning |", "|---|---|---|---|"]
-    for name, tunable in TUNABLES.items():
-        lines.append(f"| `{tunable.variable}` | {tunable.accepts} | {generic[name].value} | {tunable.meaning} |")
-    lines += ["", "| Other variable | Meaning |", "|---|---|"]
-    lines += [f"| `{variable}` | {meaning} |" for variable, meaning in OTHER_VARIABLES.items()]
-    return "\n".join(lines)
