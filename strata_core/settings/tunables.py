@@ -58,7 +58,7 @@ class Proportion:
 
 @dataclass(frozen=True)
 class Name:
-    """Which names exist is known only to the plugin, which checks them."""
+    """The name of a kernel's implementation. Only the plugin knows which names exist, so it checks them."""
 
     def parse(self, text: str) -> Value | None:
         if text.lower() == AUTO:
@@ -80,7 +80,7 @@ class Tunable:
         return PREFIX + self.name
 
     def parse(self, given: object) -> Value:
-        """Values from TOML, the environment and Python all pass through their text, so one rule serves them all."""
+        """Parses a value from TOML, the environment or Python. Each goes through its text, so one rule serves all."""
         value = None if given is None else self.accepts.parse(spelt(given))
         if value is None:
             raise InputError(f"{self.variable} must be {self.accepts}, not {quoted(given)}")
@@ -88,53 +88,63 @@ class Tunable:
 
 
 DECLARED = (
-    Tunable("CACHE_POLICY", Choice(("forecast", "lru")), "Evict by the use that is expected, or by time of last use."),
     Tunable(
-        "REGISTER_MAPPING", Flag(), "Let the device read the file mapping; 0 sends misses through the pinned ring."
+        "CACHE_POLICY", Choice(("forecast", "lru")), "Evict experts by predicted use, or least recently used first."
     ),
-    Tunable("CPU_SHARE", Proportion(), "The part of a GPU's misses that the CPU computes. Only 0 repeats bit for bit."),
-    Tunable("RING_MIB", Integer(1, 4096), "Size of the pinned ring, in MiB."),
-    Tunable("RING_THREADS", Integer(1, 64), "Host threads that fill the pinned ring."),
-    Tunable("PULL_BLOCKS", Integer(1, 256), "Blocks that pull misses over the link."),
-    Tunable("PROMPT_WAVE", Integer(1, 256), "Most experts in one batch of a staged prompt's misses."),
     Tunable(
-        "PROMPT_GUESS_MIB", Integer(0, 1024), "Of a layer's likely misses, what a staged prompt brings before routing."
+        "REGISTER_MAPPING",
+        Flag(),
+        "Let the device read the mapped file; 0 sends misses through the pinned ring buffer.",
     ),
-    Tunable("PROMPT_CHUNK", Integer(8, 32768), "Most tokens of a prompt that `--prefill auto` reads at a time."),
+    Tunable("CPU_SHARE", Proportion(), "Fraction of cache misses offloaded to the CPU. Only 0 repeats bit for bit."),
+    Tunable("RING_MIB", Integer(1, 4096), "Size of the pinned ring buffer, in MiB."),
+    Tunable("RING_THREADS", Integer(1, 64), "Host threads that fill the pinned ring buffer."),
+    Tunable("PULL_BLOCKS", Integer(1, 256), "Thread blocks that fetch missed experts over PCIe."),
+    Tunable("PROMPT_WAVE", Integer(1, 256), "Most missed experts in one batch of a staged prefill."),
+    Tunable(
+        "PROMPT_GUESS_MIB",
+        Integer(0, 1024),
+        "MiB of a layer's likely misses that a staged prefill prefetches before routing.",
+    ),
+    Tunable("PROMPT_CHUNK", Integer(8, 32768), "Largest prefill chunk that `--prefill auto` chooses, in tokens."),
     Tunable(
         "PREFILL_STREAM_MIN",
         Integer(0, 1 << 30),
-        "From this many tokens, a chunk brings every missing expert without waiting for the router.",
+        "From this many tokens, a prefill chunk fetches every missing expert without waiting for the router.",
     ),
-    Tunable("PREFILL_GROUP_GATHER", Flag(), "A prompt computes many experts in a launch; 0 computes one."),
-    Tunable("PREFILL_TIMING", Flag(), "Print each prompt chunk's device time by phase, on stderr."),
+    Tunable("PREFILL_GROUP_GATHER", Flag(), "Prefill computes many experts in one launch; 0 computes one."),
+    Tunable("PREFILL_TIMING", Flag(), "Print each prefill chunk's device time by phase, on stderr."),
     Tunable("IO_THREADS", Integer(1, 256), "Reads that the disk tier has in flight."),
-    Tunable("IO_PREFETCH", Flag(), "The disk tier reads ahead by the next layer's router."),
-    Tunable(
-        "DRAFT_CONFIDENCE", Integer(0, 100), "An MTP guess ends before its chance of being right, in %, is below this."
-    ),
+    Tunable("IO_PREFETCH", Flag(), "The disk tier prefetches the experts that the next layer's router predicts."),
+    Tunable("DRAFT_CONFIDENCE", Integer(0, 100), "An MTP draft ends before its probability, in %, falls below this."),
     Tunable("GRAPHS", Flag(), "Replay a step as a recorded graph; 0 launches its kernels one by one."),
     Tunable(
         "OVERLAP_LAUNCHES",
         Flag(),
         "A kernel starts loading weights while the one before it ends. CUDA sm_90 and later.",
     ),
-    Tunable("MATRIX_TILES", Flag(), "Prompts use matrix cores, or a slow stand-in. Changes rounding. GPUs only."),
-    Tunable("MMVQ_WARP1", Flag(), "One warp for each output row of a matrix-vector product. Changes rounding."),
+    Tunable("MATRIX_TILES", Flag(), "Prefill uses matrix cores, or a slow emulation. Changes rounding. GPUs only."),
+    Tunable("MMVQ_WARP1", Flag(), "One warp for each output row of a GEMV. Changes rounding."),
     Tunable(
         "GR_PATH",
         Choice(("plain", "split", "staged")),
-        "A gated residual normalises by token, by token and stream, or the latter with double-buffered tiles.",
+        "Hyper-connections normalise by token, by token and stream, or the latter with double-buffered tiles.",
     ),
-    Tunable("GR_DOWN_MAX4", Flag(), "A gated residual's down kernel keeps 4 sums, not 8, for up to 4 tokens."),
-    Tunable("PRODUCT_THREADS", Choice((64, 128, 256)), "Threads in a block of a matrix-vector product."),
-    Tunable("PRODUCT_MIN_LANES", Choice((8, 16, 32)), "Fewest lanes that share a row of a matrix-vector product."),
-    Tunable("PRODUCT_LANE_LOADS", Integer(1, 64), "A row gets more lanes while each would load more runs than this."),
-    Tunable("PRODUCT_FILL", Integer(0, 1 << 20), "A row gets more lanes while a product has fewer threads than this."),
-    Tunable("PRODUCT_LARGE", Integer(0, 1 << 30), "A quantised product of this many threads runs in blocks of 64."),
-    Tunable("TILE_FILL", Integer(0, 1 << 30), "A prompt's dense product of fewer outputs than this takes short tiles."),
     Tunable(
-        "TILE_SHORT_PAIRS", Integer(0, 1 << 18), "Experts take short tiles up to this many tokens each, on average."
+        "GR_DOWN_MAX4", Flag(), "The hyper-connections' down kernel keeps 4 accumulators, not 8, for up to 4 tokens."
+    ),
+    Tunable("PRODUCT_THREADS", Choice((64, 128, 256)), "Threads in a block of a GEMV."),
+    Tunable("PRODUCT_MIN_LANES", Choice((8, 16, 32)), "Fewest lanes that share a row of a GEMV."),
+    Tunable(
+        "PRODUCT_LANE_LOADS", Integer(1, 64), "A GEMV row gets more lanes while each would make more loads than this."
+    ),
+    Tunable("PRODUCT_FILL", Integer(0, 1 << 20), "A row gets more lanes while a GEMV has fewer threads than this."),
+    Tunable("PRODUCT_LARGE", Integer(0, 1 << 30), "A quantised GEMV of at least this many threads uses blocks of 64."),
+    Tunable("TILE_FILL", Integer(0, 1 << 30), "A dense GEMM with fewer outputs than this uses short tiles."),
+    Tunable(
+        "TILE_SHORT_PAIRS",
+        Integer(0, 1 << 18),
+        "A grouped GEMM uses short tiles up to this many tokens an expert, on average.",
     ),
     Tunable(
         "THREADS",
@@ -147,9 +157,13 @@ DECLARED = (
         "Sub-group width; 0 is the device's own. It picks the build target, so is the one tunable that compiles.",
     ),
     Tunable("VRAM_HEADROOM_MIB", Integer(0, 65536), "Device memory that `expert_cache=auto` leaves free, in MiB."),
-    Tunable("REFILL_PARTS", Flag(), "Refill lent slots straight from the mapping; 0 stages them in the pinned ring."),
+    Tunable(
+        "REFILL_PARTS",
+        Flag(),
+        "Refill prefill's staging slots straight from the mapped file; 0 goes through the pinned ring buffer.",
+    ),
     Tunable("SELF_CHECK", Flag(), "Check a newly built plugin's fast kernels against the reference, once."),
-    Tunable("KERNEL_PRODUCT", Name(), "The implementation of the matrix-vector product."),
+    Tunable("KERNEL_PRODUCT", Name(), "The implementation of the GEMV kernel."),
 )
 TUNABLES = {tunable.name: tunable for tunable in DECLARED}
 
