@@ -10,7 +10,7 @@ from strata_core.text.tokenizer import Tokenizer
 
 
 class Answer:
-    """Counts only the time spent in the model, so a slow reader of the output changes no speed."""
+    """One generated answer. Only time in the model counts, so a slow reader of the output changes no speed."""
 
     def __init__(
         self, model: Engine, tokenizer: Tokenizer | None, prompt: list[int], limit: int | None, sampling: Sampling
@@ -19,7 +19,7 @@ class Answer:
         self._tokens = model.continuation(prompt, limit, sampling, tokenizer.stop_ids if tokenizer else frozenset())
         self._reused = model.context.reusable(prompt)
         self._read = len(prompt) - self._reused
-        self._steps: list[float] = []  # the first reads the prompt, and each other decodes one token
+        self._steps: list[float] = []  # seconds: the first is the prefill, and each other decodes one token
         self._drafts_before = model.guessed, model.accepted
         self.generated = 0
         self.pieces: list[str] = []  # shown so far
@@ -35,7 +35,7 @@ class Answer:
             yield token
 
     def stream(self, tokens: Iterator[int]) -> None:
-        """As text, or as ids if there is no tokenizer."""
+        """Prints the tokens as text, or as ids if there is no tokenizer."""
         ids = (f"{',' * bool(index)}{token}" for index, token in enumerate(tokens))
         try:
             for piece in self._tokenizer.pieces(tokens) if self._tokenizer else ids:

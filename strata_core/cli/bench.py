@@ -1,4 +1,4 @@
-"""Time decoding, windows of four and prompts, or long conversations and several sequences."""
+"""Time prefill, decoding and decode batches of four, or long conversations and several sequences."""
 
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from time import perf_counter

@@ -41,7 +41,7 @@ def _types(arguments: Namespace) -> list[QuantType]:
 
 
 def _report(builder: Builder | None, units: list[str], build: Callable[[], None]) -> dict[str, object]:
-    """A plugin that is all Python has no builder."""
+    """Runs `build`, and reports which libraries it compiled. A plugin that is all Python has no builder."""
     present = [unit for unit in units if builder and builder.is_built(unit)]
     start = perf_counter()
     build()

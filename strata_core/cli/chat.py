@@ -1,4 +1,4 @@
-"""A conversation on a terminal. Each turn renders all of it, and the model reuses the start that it has read."""
+"""A chat on the terminal. Each turn renders the whole conversation, and the model reuses the prefix that it cached."""
 
 import signal
 import sys
@@ -20,7 +20,7 @@ _TERMINAL_LINE_BYTES = 4096  # Linux drops the rest of a longer line without a w
 
 
 def _typed_lines() -> Iterator[bytes]:
-    """Until Ctrl-D."""
+    """Yields the non-blank lines that the user types, until Ctrl-D."""
     try:
         while True:
             prompt("> ")
@@ -40,7 +40,7 @@ def _message(line: bytes) -> str:
 
 @contextmanager
 def _stoppable(tokens: Iterator[int]) -> Iterator[Iterator[int]]:
-    """Once the prompt is read, Ctrl-C lets the current step end: breaking into one would empty the expert cache."""
+    """Defers Ctrl-C, after the prefill, to the end of a decode step: interrupting one would empty the expert cache."""
     pressed, usual = Event(), signal.getsignal(signal.SIGINT)
 
     def until_pressed() -> Iterator[int]:
@@ -57,7 +57,7 @@ def _stoppable(tokens: Iterator[int]) -> Iterator[Iterator[int]]:
 
 
 class Chat:
-    """Constructing one checks the model's template and vocabulary, and loads nothing."""
+    """An interactive chat. The constructor checks the model's template and vocabulary, and loads nothing."""
 
     def __init__(self, pending: PendingModel, arguments: Namespace, sampling: Sampling) -> None:
         self._pending, self._metadata, self._sampling = pending, pending.file.metadata, sampling
@@ -86,7 +86,7 @@ class Chat:
 
     def _turn(self, model: Engine, question: dict[str, str]) -> None:
         ids = self._prompt_ids(question)
-        room = self._capacity - len(ids) + 1  # the last token generated is never read
+        room = self._capacity - len(ids) + 1  # the last token generated never enters the KV cache
         answer = Answer(model, self._tokenizer, ids, self._limit or room, self._sampling)
         with _stoppable(answer.tokens()) as tokens:
             answer.stream(tokens)

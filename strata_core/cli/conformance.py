@@ -23,7 +23,7 @@ from strata_core.weights.shards import Shard, map_file
 from strata_core.weights.types import TYPES, QuantType
 
 _EXPERTS, _TOP_K, _SLOTS, _WIDTH = 16, 4, 6, 256
-_CALLS = (1, 1, 3, 8, 20, 1)  # tokens: single ones, windows that outnumber the slots, a prompt, and one after it
+_CALLS = (1, 1, 3, 8, 20, 1)  # tokens: decode, batches with more experts than slots, a prefill, decode again
 _EXPERTS_TOLERANCE = 2 * TOLERANCE  # activations are rounded twice
 
 
@@ -35,7 +35,7 @@ class Result:
 
 
 def _mapped_experts(path: Path, blocks: NDArray[np.uint8], kind: QuantType) -> ExpertSet:
-    """One layer in a real file, since whether the device can read a file's mapping is part of the check."""
+    """Writes one layer to a real file, since whether the device can read a mapped file is part of the check."""
     with naming_failures(path):
         path.write_bytes(blocks.tobytes())
     shard, nbytes = Shard(path, np.frombuffer(map_file(path), np.uint8), path.stat()), blocks.nbytes // 3
@@ -48,7 +48,7 @@ def _mapped_experts(path: Path, blocks: NDArray[np.uint8], kind: QuantType) -> E
 
 
 def _experts_error(backend: Backend, kind: QuantType) -> float:
-    """The worst relative error of any token. It closes the backend."""
+    """Returns the worst relative error of any token through the expert cache, and closes the backend."""
     rng = np.random.default_rng(0)
     blocks = random_blocks(kind, 3 * _EXPERTS * _WIDTH, _WIDTH, rng)
     gate, up, down = dequantise(blocks, kind).astype(np.float64).reshape(3, _EXPERTS, _WIDTH, _WIDTH)
@@ -76,7 +76,7 @@ def _judged(name: str, measure: Callable[[], float], limit: float) -> Result:
 
 
 def check(backend: Backend, types: list[QuantType]) -> Iterator[Result]:
-    """Open `backend` with SELF_CHECK off, or a wrong kernel would be replaced, and pass."""
+    """Yields each check's result. `backend` needs SELF_CHECK off, or a wrong kernel would be replaced, and pass."""
     try:
         backend.prepare(types)
     except BackendError as failure:

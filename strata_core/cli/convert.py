@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=f"a checkpoint's folder, or an id such as {DEFAULT_MODEL}")
     parser.add_argument("output", nargs="?", metavar="OUTPUT", help="the file to write (default: NAME-TYPE.gguf)")
     parser.add_argument(
-        "--type", type=str.upper, choices=OUTPUT_TYPES, default="Q8_0", help="of the weights (%(default)s)"
+        "--type", type=str.upper, choices=OUTPUT_TYPES, default="Q8_0", help="the weights' type (%(default)s)"
     )
 
 

@@ -26,7 +26,7 @@ def execute(arguments: Namespace) -> None:
         remark = "" if vendor else f"no table knows the architecture {architecture!r}, so it gets the generic values"
     settings = resolve(architecture, vendor)
     if vendor:
-        candidates(load_plugin(vendor), settings)  # refuses a name that loading would
+        candidates(load_plugin(vendor), settings)  # refuses an unknown kernel name, as loading would
     if remark:
         note(remark)
     if arguments.json:

@@ -1,4 +1,4 @@
-"""List versions, backends, devices and compilers, and each problem with its mend."""
+"""List versions, backends, devices and compilers, and each problem with its fix."""
 
 import os
 import platform
@@ -50,7 +50,7 @@ class _Findings:
 
 
 def _compiler(plugin: Plugin, device: Device) -> str | None:
-    """By way of a Backend, which also refuses settings that do not suit the device."""
+    """Describes the device's compiler. It makes a Backend, which also refuses settings that do not suit the device."""
     subgroup = Backend(plugin, device, resolve(device.architecture, plugin.name)).subgroup
     if (toolchain := plugin.toolchain(device.architecture, subgroup)) is None:
         return None
@@ -82,7 +82,7 @@ def _versions() -> dict[str, str]:
 
 
 def _variables() -> dict[str, str]:
-    """This report is for pasting in public, so it leaves out the server's key."""
+    """Returns the STRATA_* variables with the server's key hidden, since the report is for pasting in public."""
     given = {name: value for name, value in sorted(os.environ.items()) if name.startswith(PREFIX)}
     return {name: "(hidden)" if "KEY" in name.upper() else value for name, value in given.items()}
 

@@ -1,4 +1,4 @@
-"""The memory plan for a machine that is only described, for `strata inspect`."""
+"""Plans memory for a machine that is described by flags, for `strata inspect`."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
@@ -32,9 +32,9 @@ def _size(text: str) -> int:
 
 def add_arguments(parser: ArgumentParser) -> None:
     machine = parser.add_argument_group("a machine to plan for")
-    machine.add_argument("--vram", type=_size, metavar="SIZE", help="free on its GPU (default: it shares the RAM)")
-    machine.add_argument("--ram", type=_size, metavar="SIZE", help="available on it (default: as on this one)")
-    machine.add_argument("--arch", metavar="NAME", help=f"whose tables apply (default: {_USUAL_GPU}, or the CPU's)")
+    machine.add_argument("--vram", type=_size, metavar="SIZE", help="its free VRAM (default: it shares the RAM)")
+    machine.add_argument("--ram", type=_size, metavar="SIZE", help="its available RAM (default: this machine's)")
+    machine.add_argument("--arch", metavar="NAME", help=f"its architecture (default: {_USUAL_GPU}, or the CPU's)")
     options.add_memory(parser)
     options.add_context(parser, DEFAULT_CONTEXT)
 
@@ -48,7 +48,7 @@ def is_wanted(arguments: Namespace) -> bool:
 
 
 def forecast(file: ModelFile, arguments: Namespace, whole_model: bool) -> dict[str, Any]:
-    """Of `load`, or else of `open_experts`."""
+    """Returns the memory plan from a dry run of `load` if `whole_model`, or else of `open_experts`."""
     architecture = arguments.arch or ("cpu" if arguments.vram is None else _USUAL_GPU)
     if arguments.arch and vendor_of(architecture) is None:
         raise InputError(f"no table knows the architecture {architecture!r:.60}")

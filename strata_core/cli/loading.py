@@ -19,7 +19,7 @@ from strata_core.weights.hub import resolve_model
 
 
 class PendingModel:
-    """The file, checked and mapped. A command checks its own input against this, and only then calls `load`."""
+    """A model that is checked and mapped, but not loaded. A command checks its input against it, then calls `load`."""
 
     def __init__(self, arguments: Namespace, draft: str = "off") -> None:
         self._device, self._request = (arguments.backend, arguments.device), memory_request(arguments)
@@ -35,7 +35,7 @@ class PendingModel:
         return Tokenizer(self.file.metadata)
 
     def record(self) -> Recording:
-        """Has the run's routing kept, even if no file is to hold it."""
+        """Returns a recording of the run's routing, and starts one even if no file is to hold it."""
         recording = self._history.recording or Recording(self.network.experts, self.file.path.name)
         self._history = replace(self._history, recording=recording)
         return recording
@@ -43,7 +43,7 @@ class PendingModel:
     def load(self, max_context: int) -> Engine:
         with self.file:
             backend, budget = self._backend or open_backend(*self._device), self._request.expert_cache
-            if budget.unit != "auto":  # the cache is made last, which is late to hear that it is too small
+            if budget.unit != "auto":  # the cache is made last, so refuse one that is too small now
                 plan_cache(self.network.experts, budget, backend.device.max_allocation)
             return Engine(backend, self.file, self.network, self._request, max_context, self._history, self._draft)
 
@@ -55,5 +55,5 @@ def require_context(tokens: int, max_context: int, purpose: str) -> None:
 
 def require_answer_room(tokens: int, limit: int | None, max_context: int, name: str) -> None:
     require_context(tokens, max_context, f"of {name}")
-    if limit:  # the last token generated is never read
+    if limit:  # the last token generated never enters the KV cache
         require_context(tokens + limit - 1, max_context, f"of {name} and answer")

@@ -46,7 +46,7 @@ class _Notes(logging.Handler):
 
 
 def _parser() -> _Parser:
-    """The slow imports wait until here, where Ctrl-C is caught."""
+    """Builds the parser. The slow imports happen here, where Ctrl-C is caught."""
     from importlib import metadata
 
     parser = _Parser(prog="strata", description="Run GGUF mixture-of-experts models that don't fit in VRAM.")
@@ -78,7 +78,7 @@ def _log_on_stderr() -> Iterator[None]:
 
 
 def _flush() -> None:
-    """What cannot be written is dropped, or Python would try again as it exits, and print the failure."""
+    """Flushes stdout and stderr. What cannot be written is dropped, or Python would retry at exit and complain."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

@@ -27,7 +27,7 @@ def word(text: str) -> str:
 
 
 def listed(text: str) -> list[str]:
-    """Commas or spaces separate the items."""
+    """Splits a list at commas or spaces."""
     if items := text.replace(",", " ").split():
         return items
     raise ArgumentTypeError("the list is empty")
@@ -60,7 +60,7 @@ def add_memory(parser: ArgumentParser) -> None:
         help="auto, a number of slots, a size such as 4GiB, or a share such as 25%% (default: auto)",
     )
     memory.add_argument(
-        "--prefill", default="auto", metavar="N", help="tokens of a prompt at a time: auto, auto:N for at most N, or N"
+        "--prefill", default="auto", metavar="N", help="tokens in a prefill chunk: auto, auto:N for at most N, or N"
     )
     memory.add_argument(
         "--ssd-streaming",
@@ -75,7 +75,7 @@ def add_memory(parser: ArgumentParser) -> None:
         type=word,
         choices=KV_TYPES,
         default=KV_TYPES[0],
-        help="how keys and values are stored; int8 is smaller, and lossy",
+        help="the KV cache's type; int8 is smaller, and lossy",
     )
 
 
@@ -98,7 +98,7 @@ def add_draft(parser: ArgumentParser) -> None:
         type=word,
         choices=DRAFTS,
         default="off",
-        help="guess tokens from earlier text, or by the file's MTP head; the answer is the same",
+        help="draft tokens by lookup in earlier text, or with the file's MTP head; the answer is the same",
     )
 
 
@@ -109,7 +109,7 @@ def add_context(parser: ArgumentParser, default: int) -> None:
 
 
 def vendor(arguments: Namespace) -> str | None:
-    """The backend that goes with --arch: the one named, else the one that the tables give."""
+    """Returns the backend that goes with --arch: the one named, or else the one that the tables give."""
     if arguments.device is not None:
         raise InputError("--arch stands in for a device, so it cannot go with --device")
     name, own = arguments.backend, vendor_of(arguments.arch)

@@ -1,4 +1,4 @@
-"""Results go to stdout and all else to stderr. Any of it may quote a model file, so none is written raw."""
+"""Writes results to stdout and all else to stderr. Any of it may quote a model file, so none is written raw."""
 
 import json
 import sys

@@ -35,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _scores(context: Context, chunk: list[int], first: int) -> list[Score]:
-    """Of each token after the middle one. `first` is the chunk's position. Few rows of logits exist at a time."""
+    """Scores each token after the middle one, a few rows of logits at a time. `first` is the chunk's position."""
     middle = len(chunk) // 2
     context.prompt(chunk[:middle])
     scores: list[Score] = []

@@ -85,7 +85,7 @@ def _route(arguments: Namespace) -> Profile:
         note(f"using the first {arguments.max_tokens:,} of the text's {len(ids):,} tokens (see --max-tokens)")
         ids = ids[: arguments.max_tokens]
 
-    # A token in a window gets the bits that it gets alone, where a prompt's kernels may round differently.
+    # A token in a decode batch gets the bits that it gets alone, whereas prefill kernels may round differently.
     with pending.load(len(ids)) as model, progress("routing", len(ids), "token") as bar:
         context = model.emptied()
         for first in range(0, len(ids), MAX_GEMV_TOKENS):

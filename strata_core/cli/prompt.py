@@ -31,7 +31,7 @@ def names_a_prompt(arguments: Namespace) -> bool:
 
 
 def prompt_text(arguments: Namespace) -> str | None:
-    """None if ids were given."""
+    """Returns the prompt from -p, -f or stdin, or None if --ids was given."""
     if arguments.ids:
         return None
     if arguments.prompt is not None:

@@ -21,7 +21,7 @@ class _Stage:
     start: int
     tokens: int  # of a step
     steps: int
-    kind: str  # turn, prompt or window
+    kind: str  # turn, prefill or decode
     warm_up: int = 0  # so many of the tokens before `start` are decoded, untimed
 
     @property
@@ -31,9 +31,9 @@ class _Stage:
 
 _STAGES = {
     "turn24": _Stage(1152, 24, _TURNS, "turn", warm_up=640),
-    "long_prompt": _Stage(1312, 32768 - 1312, 1, "prompt"),
-    "deep_decode": _Stage(32832, 1, 256, "window", warm_up=64),
-    "deep_window4": _Stage(33088, 4, 64, "window"),
+    "long_prompt": _Stage(1312, 32768 - 1312, 1, "prefill"),
+    "deep_decode": _Stage(32832, 1, 256, "decode", warm_up=64),
+    "deep_window4": _Stage(33088, 4, 64, "decode"),
     "deep_turn24": _Stage(33344, 24, _TURNS, "turn"),
     "deep_turn200": _Stage(33504, 200, _TURNS, "turn"),
 }
@@ -48,7 +48,7 @@ def real_use_context(names: Collection[str]) -> int:
 
 
 class _Sequence:
-    """It starts by emptying the context. Position p holds the id `first` + p. Its methods return seconds."""
+    """A sequence that starts from an empty context, with id `first` + p at position p. Its methods return seconds."""
 
     def __init__(self, watch: Stopwatch, first: int = 0) -> None:
         self._watch, self._first = watch, first
@@ -58,41 +58,41 @@ class _Sequence:
         first = self._first + self._watch.length + ahead
         return [token % TRACE_STEPS for token in range(first, first + count)]
 
-    def prompt(self, tokens: int) -> float:
+    def prefill(self, tokens: int) -> float:
         return self._watch.time_prompt(self._ids(0, tokens))
 
-    def windows(self, tokens: int, steps: int) -> float:
+    def decode(self, tokens: int, steps: int) -> float:
         return self._watch.time_windows([self._ids(step * tokens, tokens) for step in range(steps)])
 
     def turn(self, tokens: int) -> float:
-        seconds = self.prompt(tokens)
-        self.windows(1, _ANSWER)
+        seconds = self.prefill(tokens)
+        self.decode(1, _ANSWER)
         return seconds
 
 
 def _run_stage(watch: Stopwatch, conversation: _Sequence, name: str, stage: _Stage) -> None:
     if missing := stage.start - stage.warm_up - watch.length:
-        conversation.prompt(missing)
-    conversation.windows(1, stage.warm_up)
+        conversation.prefill(missing)
+    conversation.decode(1, stage.warm_up)
     with watch.measuring(name, "ms" if stage.kind == "turn" else "tok/s") as result:
         if stage.kind == "turn":
             result["value"] = 1e3 * median(conversation.turn(stage.tokens) for _ in range(stage.steps))
-        elif stage.kind == "prompt":
-            result["value"] = stage.tokens / conversation.prompt(stage.tokens)
+        elif stage.kind == "prefill":
+            result["value"] = stage.tokens / conversation.prefill(stage.tokens)
         else:
-            result["value"] = stage.tokens * stage.steps / conversation.windows(stage.tokens, stage.steps)
+            result["value"] = stage.tokens * stage.steps / conversation.decode(stage.tokens, stage.steps)
 
 
 def _run_sequences(watch: Stopwatch, name: str, count: int) -> None:
-    """A model holds one sequence, so each runs to its end before the next starts, as `strata serve` runs requests."""
+    """Runs `count` sequences one after another, as `strata serve` runs requests, since a model holds only one."""
     with watch.measuring(name, "tok/s") as result:
         seconds = 0.0
         for index in range(count):
             with watch.uncounted():
                 sequence = _Sequence(watch, index * _SEQUENCE_STRIDE)
-                sequence.prompt(_SEQUENCE_PROMPT)
-                sequence.windows(1, _SEQUENCE_WARM_UP)
-            seconds += sequence.windows(1, _SEQUENCE_STEPS)
+                sequence.prefill(_SEQUENCE_PROMPT)
+                sequence.decode(1, _SEQUENCE_WARM_UP)
+            seconds += sequence.decode(1, _SEQUENCE_STEPS)
         result["value"] = count * _SEQUENCE_STEPS / seconds
 
 

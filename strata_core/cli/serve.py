@@ -34,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _key(arguments: Namespace) -> str | None:
-    """An empty key is a mistake, such as an unset variable in a script, and must not leave the server open."""
+    """Returns the API key, if any. An empty one, as from a script's unset variable, must not leave the server open."""
     is_flag = arguments.api_key is not None
     key: str | None = arguments.api_key if is_flag else os.environ.get(KEY_VARIABLE)
     if key is not None and not re.fullmatch("[!-~]+", key):

@@ -10,7 +10,7 @@ from strata_core.engine.engine import Engine
 
 
 class Stopwatch:
-    """Every call of the model ends with a greedy choice on the host, and that is timed with it."""
+    """Times calls of the model. Each ends with an argmax on the host, which is timed with it."""
 
     def __init__(self, model: Engine) -> None:
         self._model, self._context, self._baseline = model, model.emptied(), model.stats
@@ -26,7 +26,7 @@ class Stopwatch:
 
     @contextmanager
     def measuring(self, name: str, unit: str) -> Iterator[dict[str, Any]]:
-        """The block sets the result's "value"."""
+        """Records a workload's result and hit rate. The `with` block sets the result's "value"."""
         result: dict[str, Any] = {"value": None, "unit": unit}
         self._baseline = self._model.stats
         yield result
@@ -35,13 +35,13 @@ class Stopwatch:
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
-        """The block's hits and misses are left out of the workload's hit rate."""
+        """Leaves the `with` block's hits and misses out of the workload's hit rate."""
         counted = self._model.stats - self._baseline
         yield
         self._baseline = self._model.stats - counted
 
     def read(self, ids: list[int]) -> int:
-        """Returns the token chosen after the prompt."""
+        """Prefills the ids, and returns the greedy next token."""
         return int(self._context.prompt(ids)[0].argmax())
 
     def time_prompt(self, ids: list[int]) -> float:
@@ -56,7 +56,7 @@ class Stopwatch:
         return perf_counter() - start
 
     def time_generation(self, token: int, steps: int) -> tuple[float, int]:
-        """Returns the seconds, and the last token chosen."""
+        """Decodes greedily from `token`, and returns the seconds taken and the last token chosen."""
         start = perf_counter()
         for _ in range(steps):
             token = int(self._context.window([token])[0].argmax())

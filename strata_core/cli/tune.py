@@ -52,7 +52,7 @@ def _table_in(path: Path) -> Table:
 
 
 def _target(path: Path) -> Target:
-    """What is there already is judged whole, by `_table_in`."""
+    """Returns the output file. It accepts any existing file, since `_table_in` validates the whole of that."""
     with naming_failures(path):
         expanded(path).parent.mkdir(parents=True, exist_ok=True)
     return Target(path, lambda _: True, "")

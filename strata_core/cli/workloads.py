@@ -1,4 +1,4 @@
-"""The workloads' names, and the standard ones. Ids are consecutive, since on the timing model t + 1 follows t."""
+"""Names all workloads, and runs the standard ones. Ids are consecutive, since on the timing model t + 1 follows t."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ from strata_core.cli.stopwatch import Stopwatch
 from strata_core.engine.engine import Engine
 from strata_core.util.errors import InputError
 
-OPENING = 512  # ids read before decoding, untimed
+OPENING = 512  # ids prefilled before decoding, untimed
 DECODE_STEPS = 1024
-_WINDOW = 4
+_BATCH = 4
 _REQUESTS = 5
 
 
@@ -49,7 +49,7 @@ SUMMARIES = {
 
 
 def chosen_workloads(words: Iterable[str]) -> list[str]:
-    """Each word names a workload or a set. The result is in the order in which they run."""
+    """Expands names of workloads and of sets, and returns the workloads in the order in which they run."""
     names = [name for word in words for name in SETS.get(word, (word,))]
     for name in names:
         if name not in SUMMARIES:
@@ -57,12 +57,12 @@ def chosen_workloads(words: Iterable[str]) -> list[str]:
     return [name for name in SUMMARIES if name in names]
 
 
-def _window_starts(decode_steps: int) -> range:
-    return range(OPENING + decode_steps, OPENING + decode_steps + max(decode_steps // 2, 1), _WINDOW)
+def _batch_starts(decode_steps: int) -> range:
+    return range(OPENING + decode_steps, OPENING + decode_steps + max(decode_steps // 2, 1), _BATCH)
 
 
 def context_needed(names: Collection[str], decode_steps: int) -> int:
-    needs = {"decode": OPENING + decode_steps, "window4": _window_starts(decode_steps)[-1] + _WINDOW}
+    needs = {"decode": OPENING + decode_steps, "window4": _batch_starts(decode_steps)[-1] + _BATCH}
     needs |= {name: prompt.tokens for name, prompt in _PROMPTS.items()}
     return max([real_use_context(names), *(needs.get(name, 0) for name in names)])
 
@@ -72,7 +72,7 @@ def _ids(watch: Stopwatch, first: int, count: int) -> list[int]:
 
 
 def _decode(watch: Stopwatch, steps: int) -> int:
-    """Returns the last token chosen."""
+    """Runs the decode workload, and returns the last token chosen."""
     token = watch.read(_ids(watch, 0, OPENING))
     with watch.measuring("decode", "tok/s") as result:
         seconds, token = watch.time_generation(token, steps)
@@ -80,11 +80,11 @@ def _decode(watch: Stopwatch, steps: int) -> int:
     return token
 
 
-def _windows(watch: Stopwatch, starts: range) -> None:
+def _decode_batches(watch: Stopwatch, starts: range) -> None:
     if not watch.length:  # decode was left out, and attention should still see as long a context
         watch.read(_ids(watch, 0, starts[0]))
     with watch.measuring("window4", "tok/s") as result:
-        result["value"] = _WINDOW * len(starts) / watch.time_windows([_ids(watch, first, _WINDOW) for first in starts])
+        result["value"] = _BATCH * len(starts) / watch.time_windows([_ids(watch, first, _BATCH) for first in starts])
 
 
 def _prompts(watch: Stopwatch, name: str, prompt: _Prompt) -> None:
@@ -106,7 +106,7 @@ def run_workloads(
     if "decode" in names:
         on_trace = _decode(watch, decode_steps) == (OPENING + decode_steps) % watch.vocabulary
     if "window4" in names:
-        _windows(watch, _window_starts(decode_steps))
+        _decode_batches(watch, _batch_starts(decode_steps))
     for name, prompt in _PROMPTS.items():
         if name in names:
             _prompts(watch, name, prompt)

@@ -1,4 +1,4 @@
-"""What each architecture's config and tensors become in GGUF. Names and layouts are those that llama.cpp expects."""
+"""Maps each architecture's config and tensors to GGUF, with the names and layouts that llama.cpp expects."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class Tensors:
 
 
 class Architecture:
-    """A decoder with grouped-query attention and a routed mixture in every layer."""
+    """The conversion of a decoder that has grouped-query attention and an MoE block in every layer."""
 
     name: str
     width_key: str
@@ -60,7 +60,7 @@ class Architecture:
             raise file_error(config.path, f"gives heads of {self.head_dim} elements, which cannot be rotated in pairs")
 
     def metadata(self) -> dict[str, int | float]:
-        """Keys without the architecture's prefix."""
+        """Returns the GGUF metadata, with keys that lack the architecture's prefix."""
         return {
             "block_count": self.layers,
             "context_length": self.config.integer("max_position_embeddings"),
@@ -83,7 +83,7 @@ class Architecture:
             plan += self.queries_and_keys(tensors, block, source + "self_attn.")
             plan += self.values_and_output(tensors, block, source + "self_attn.")
             plan.append(tensors.copy(block + "ffn_norm", source + "post_attention_layernorm.weight", self.hidden))
-            plan += self.mixture(tensors, block, source)
+            plan += self.moe(tensors, block, source)
         plan.append(tensors.copy("output_norm", "model.norm.weight", self.hidden))
         if "lm_head.weight" in checkpoint or not self.config.values.get("tie_word_embeddings"):
             plan.append(tensors.copy("output", "lm_head.weight", self.vocab, self.hidden))
@@ -94,7 +94,7 @@ class Architecture:
     def queries_and_keys(self, tensors: Tensors, block: str, source: str) -> Iterator[OutputTensor]:
         raise NotImplementedError
 
-    def mixture(self, tensors: Tensors, block: str, layer: str) -> Iterator[OutputTensor]:
+    def moe(self, tensors: Tensors, block: str, layer: str) -> Iterator[OutputTensor]:
         raise NotImplementedError
 
     def values_and_output(self, tensors: Tensors, block: str, source: str) -> Iterator[OutputTensor]:
@@ -105,7 +105,7 @@ class Architecture:
         return tensors.copy(block + "ffn_gate_inp", source, self.experts, self.hidden, keep_float32=True)
 
     def fused_experts(self, tensors: Tensors, block: str, gate_up: str, down: str) -> Iterator[OutputTensor]:
-        """Each expert's gate rows come before its up rows."""
+        """Splits a fused gate_up tensor, in which each expert's gate rows come before its up rows, and adds down."""
         both = tensors.take(gate_up, self.experts, 2 * self.width, self.hidden)
         for part, half in (("gate", both[:, : self.width]), ("up", both[:, self.width :])):
             yield OutputTensor(f"{block}ffn_{part}_exps.weight", half.shape, list(half))
@@ -129,14 +129,14 @@ class GraniteMoe(Architecture):
         }
 
     def queries_and_keys(self, tensors: Tensors, block: str, source: str) -> Iterator[OutputTensor]:
-        """Transformers rotates row i of a head with row i + D / 2. In GGUF the two are neighbours."""
+        """Permutes Q and K for RoPE: Transformers pairs a head's row i with row i + D / 2, GGUF with the next."""
         for letter, heads in (("q", self.heads), ("k", self.kv_heads)):
             matrix = tensors.take(f"{source}{letter}_proj.weight", heads * self.head_dim, self.hidden)
             halves = matrix.reshape(heads, 2, self.head_dim // 2, self.hidden)
             pairs = [pair for head in halves for pair in head.swapaxes(0, 1)]
             yield OutputTensor(f"{block}attn_{letter}.weight", matrix.shape, pairs)
 
-    def mixture(self, tensors: Tensors, block: str, layer: str) -> Iterator[OutputTensor]:
+    def moe(self, tensors: Tensors, block: str, layer: str) -> Iterator[OutputTensor]:
         source = layer + "block_sparse_moe."
         yield self.router(tensors, block, tensors.either(source + "router.layer.weight", source + "router.weight"))
         gate_up = tensors.either(source + "input_linear.weight", source + "experts.gate_up_proj")
@@ -163,7 +163,7 @@ class Qwen3Moe(Architecture):
             yield tensors.copy(name, f"{source}{letter}_proj.weight", heads * self.head_dim, self.hidden)
             yield tensors.copy(f"{name}_norm", f"{source}{letter}_norm.weight", self.head_dim)
 
-    def mixture(self, tensors: Tensors, block: str, layer: str) -> Iterator[OutputTensor]:
+    def moe(self, tensors: Tensors, block: str, layer: str) -> Iterator[OutputTensor]:
         yield self.router(tensors, block, layer + "mlp.gate.weight")
         source = layer + "mlp.experts."
         if source + "gate_up_proj" in tensors.left:
@@ -179,7 +179,7 @@ ARCHITECTURES = {"GraniteMoeForCausalLM": GraniteMoe, "Qwen3MoeForCausalLM": Qwe
 
 
 def architecture_of(config: Config) -> Architecture:
-    """Makes every check that needs only the config, so that no weights are downloaded in vain."""
+    """Picks the architecture, and makes every check that needs only the config, so that no download is in vain."""
     for name, kind in ARCHITECTURES.items():
         if config.values.get("architectures") == [name]:
             config.refuse_unsupported_features()

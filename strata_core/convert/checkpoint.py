@@ -62,7 +62,7 @@ def read_tensors(folder: Path) -> dict[str, NDArray[Any]]:
 
 
 def _read_safetensors(path: Path) -> dict[str, NDArray[Any]]:
-    """A u64 length, that much JSON, then the bytes, from whose start the offsets count."""
+    """Maps a safetensors file: a u64 length, that much JSON, then the data, from whose start the offsets count."""
     contents = map_file(path)
     base = 8 + int.from_bytes(contents[:8], "little")
     if base > min(len(contents), MAX_JSON_BYTES):

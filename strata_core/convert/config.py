@@ -28,7 +28,7 @@ class Config:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "config.json"
         self.values = {key: value for key, value in read_json(self.path).items() if value is not None}
-        rope = self.values.get("rope_parameters", {})  # where Transformers 5 keeps the rotation's settings
+        rope = self.values.get("rope_parameters", {})  # where Transformers 5 keeps the RoPE settings
         if not isinstance(rope, dict) or rope.keys() - {"rope_type", "rope_theta", "partial_rotary_factor"}:
             raise self.refusal("rope_parameters")
         self.values |= rope

@@ -35,7 +35,7 @@ _CHUNK_WEIGHTS = 1 << 18
 
 
 def convert(source: str | Path, output: Path, type: str = "Q8_0") -> Path:
-    """`source` is a checkpoint's folder or a Hugging Face id. Norms and routers stay F32 whatever `type` is."""
+    """Converts a checkpoint's folder or a Hugging Face id to GGUF. Norms and routers stay F32 whatever `type` is."""
     if type.upper() not in OUTPUT_TYPES:
         raise InputError(f"cannot convert to {type!r}; choose from {', '.join(OUTPUT_TYPES)}")
     target = Target(output, lambda start: start.startswith(b"GGUF"), "it is not a GGUF file, so it is not replaced")
@@ -48,7 +48,7 @@ def convert(source: str | Path, output: Path, type: str = "Q8_0") -> Path:
 
 
 def default_model() -> Path:
-    """A small model to try things on, converted on first use."""
+    """Returns the path of a small default model, which is downloaded and converted on first use."""
     path = cache_directory() / "models" / f"{Path(DEFAULT_MODEL).name}-Q8_0-v{CONVERTER_VERSION}.gguf"
     with naming_failures(path):
         if not path.exists():

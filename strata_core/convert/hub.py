@@ -21,7 +21,7 @@ _SMALL_FILES = [
 
 
 def download(model_id: str) -> Path:
-    """The config comes first: a model that cannot be converted is refused before its weights are fetched."""
+    """Downloads a checkpoint, config first, so that an unsupported model is refused before its weights are fetched."""
     folder = _snapshot(model_id, _SMALL_FILES, revision=None)
     architecture_of(Config(folder))
     return _snapshot(model_id, [glob.escape(name) for name in weight_files(folder)], revision=folder.name)

@@ -57,7 +57,7 @@ def _check_model(path: Path, tokenizer: dict[str, Any]) -> None:
 
 
 def _pre_tokenizer_name(path: Path, tokenizer: dict[str, Any]) -> str:
-    """GGUF does not store how text is split before merging, only a name for it."""
+    """Returns GGUF's name for the pre-tokenizer, since a GGUF file stores only a name and not the rules."""
     splitter = tokenizer.get("pre_tokenizer") or {}
     *steps, last = splitter.get("pretokenizers", [splitter])
     if last.get("type") == "ByteLevel" and not last.get("add_prefix_space"):

@@ -55,7 +55,7 @@ class Sampler:
         self._random = np.random.default_rng(sampling.seed)
 
     def pick(self, logits: Floats, history: Sequence[int]) -> int:
-        """`logits` is [vocabulary], and is left as it is; -inf rules a token out."""
+        """Samples a token from `logits`, [vocabulary], which it leaves unchanged. A logit of -inf rules a token out."""
         sampling = self._sampling
         logits = self._penalised(logits, history)
         best = int(logits.argmax())  # NumPy ranks NaN above everything, so this also finds any NaN.
@@ -90,7 +90,7 @@ class Sampler:
         return penalised
 
     def _draw(self, weights: Floats) -> int:
-        """Draw a group, then an index within it: a running sum over a whole vocabulary is serial, so slow."""
+        """Draws a group, then an index within it: a running sum over a whole vocabulary is serial, so slow."""
         start = 0
         if len(weights) > GROUP:
             start = GROUP * self._draw(np.add.reduceat(weights, np.arange(0, len(weights), GROUP)))
@@ -99,7 +99,7 @@ class Sampler:
 
 
 def _largest(logits: Floats, count: int) -> Indices:
-    """The indices of the `count` largest logits, largest first; ties go to the lower index."""
+    """Returns the indices of the `count` largest logits, largest first; ties go to the lower index."""
     # Any `count` logits bound the answer from below. Column maxima give a tight bound in one vectorised pass.
     rows = len(logits) // GROUP
     sample = logits[: rows * GROUP].reshape(rows, GROUP).max(axis=0) if rows and count <= GROUP // 2 else logits
@@ -109,7 +109,7 @@ def _largest(logits: Floats, count: int) -> Indices:
 
 
 def _nucleus(weights: Floats, top_p: float, min_p: float) -> Indices:
-    """The indices that top-p and min-p keep. Each sets a least weight, so only the weights near the top are sorted."""
+    """Returns the indices that top-p and min-p keep. Each sets a least weight, so only the top weights are sorted."""
     if top_p == 1:
         return np.flatnonzero(weights >= min_p)
     wanted = top_p * float(weights.sum())

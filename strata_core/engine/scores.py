@@ -1,4 +1,4 @@
-"""How well logits predicted each next token, and the file of such scores that STRATA_LOGPOS names.
+"""Computes each next token's log-probability, and reads and writes the file of them that STRATA_LOGPOS names.
 
 The format is Strata's, a tab-separated line for each position: the fields of `Score`, then 1 if the best id is the
 target and 0 if not.
@@ -37,7 +37,7 @@ class Score:
 
 
 def scored(logits: NDArray[np.float32], targets: Sequence[int], first: int) -> Iterator[Score]:
-    """A score for each row of `logits` that has a target, in float64. `first` is the first row's position."""
+    """Yields a score for each row of `logits` that has a target, in float64. `first` is the first row's position."""
     for position, (row, target) in enumerate(zip(logits, targets, strict=False), first):
         best = int(row.argmax())
         with np.errstate(invalid="ignore"):
@@ -47,7 +47,7 @@ def scored(logits: NDArray[np.float32], targets: Sequence[int], first: int) -> I
 
 
 class ScoreLog:
-    """Constructing one proves that the file can be written. It is open only while lines are added."""
+    """The STRATA_LOGPOS file. The constructor checks that it is writable. It is open only while lines are added."""
 
     def __init__(self, path: str) -> None:
         self._name, self._path = repr(path), expanded(path).absolute()
@@ -71,7 +71,7 @@ def requested_log() -> ScoreLog | None:
 
 
 def read_scores(path: str) -> dict[int, Score]:
-    """By line number. Further columns and blank lines are passed over."""
+    """Returns a file's scores by line number. Further columns and blank lines are ignored."""
     scores = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():

@@ -1,4 +1,4 @@
-"""What a user may give as the size of a cache."""
+"""Parses the size of a cache: auto, a number of slots, bytes, or a percentage of the experts."""
 
 import re
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Budget:
 
 
 def parse_budget(given: str | int, name: str = "expert cache") -> Budget:
-    """Sizes are binary however they are spelt, as graphics cards' are: 8GB is 8GiB."""
+    """Parses a cache size. Units are binary however they are spelt, as for VRAM: 8GB is 8GiB."""
     text = spelt(given).lower() if isinstance(given, str | Integral) else ""
     if text == "auto":
         return Budget("auto")

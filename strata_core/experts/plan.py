@@ -28,7 +28,7 @@ class PoolPlan:
 
 @dataclass(frozen=True)
 class CachePlan:
-    pools: tuple[PoolPlan, ...]  # none when the experts are read where they lie
+    pools: tuple[PoolPlan, ...]  # empty when the experts are read in place from the mapped file
     experts: int  # in the whole model
 
     @property
@@ -49,7 +49,7 @@ class CachePlan:
 
 
 def plan_cache(experts: ExpertSet, budget: Budget, max_allocation: int, name: str = "expert cache") -> CachePlan:
-    """Every layer gets the same share of its experts. `budget` is not `auto`."""
+    """Divides `budget`, which is not `auto`, into pools that give every layer the same share of its experts."""
     by_size: dict[tuple[int, ...], list[int]] = {}
     for number, layer in experts.layers.items():
         by_size.setdefault(tuple(round_up(part.nbytes, ALIGNMENT) for part in layer.parts), []).append(number)

@@ -1,14 +1,14 @@
-"""The eviction policy: its constants, and a plain model that the devices' decisions are held to.
+"""The eviction policy: its constants, and a NumPy model that the devices' decisions are tested against.
 
-A slot's score has two parts, which both move when its layer is visited.
+A slot's eviction score has two parts, which are both updated when a step visits its layer. The lowest is evicted.
 
-- Its expert has three rates of use, which forget at different speeds.
+- Its expert has three rates of use: moving averages with different half-lives.
 - The layer remembers the experts of its last HISTORY tokens. Those that were routed like the newest, over the last
   few layers, give votes to the tokens that followed them, which cast them for their experts. That is the forecast.
 
-Worth counts for up to half less, the longer its layer must wait for its turn. It also halves for every STALE_TOKENS
-that the slot goes unused, so a layer that is no longer visited gives its slots up. A prompt teaches nothing: what it
-leaves in empty slots is evicted first.
+The score is discounted by up to half, the more layers run before its own. It also halves for every STALE_TOKENS that
+the slot goes unused, so a layer that is no longer visited gives its slots up. Prefill updates neither part: the experts
+that it leaves in empty slots are evicted first.
 """
 
 from functools import cache
@@ -30,7 +30,7 @@ Integers = NDArray[np.integer]
 
 @cache
 def ageing(tokens: int) -> Decay:
-    """For a window of this many tokens."""
+    """Returns how a decode batch of this many tokens decays and increments the rates of use."""
     kept = [0.5 ** (tokens / half_life) for half_life in HALF_LIVES]
     keep = [int(share * 65536) for share in kept]
     gain = [int(weight * (1 - share) / tokens * _RATE_ONE) for weight, share in zip(WEIGHTS, kept, strict=True)]
@@ -38,7 +38,10 @@ def ageing(tokens: int) -> Decay:
 
 
 def eviction_keys(score: Integers, age: Integers, wait: Integers | int, layers: int, lru: bool) -> NDArray[np.int64]:
-    """For each slot, whose layer comes after `wait` others. The least goes first, and the lower slot on a tie."""
+    """Returns each slot's sort key. The least is evicted first, and the lower slot on a tie.
+
+    `wait` is the number of other layers that run before the slot's layer does.
+    """
     score, age = score.astype(np.int64), age.astype(np.int64)
     fresh = score >> np.minimum(age // (STALE_TOKENS * layers), 31)
     ranked = _NEVER - age if lru else SCORE_LEAST + (fresh * (65536 - wait * (32768 // layers)) >> 16)
@@ -46,7 +49,7 @@ def eviction_keys(score: Integers, age: Integers, wait: Integers | int, layers: 
 
 
 class PolicyModel:
-    """One pool. `visit` is the Resolve operation."""
+    """The reference model of one pool. `visit` mirrors the CacheLookup operation."""
 
     def __init__(self, layers: int, experts: int, slots: int, lru: bool = False) -> None:
         self.slot_of = np.full((layers, experts), -1)
@@ -60,20 +63,23 @@ class PolicyModel:
         self._last_used = np.zeros(slots, np.int64)
 
     def visit(self, layer: int, ids: ArrayLike, wave: range | None = None, declined: int = 0) -> None:
-        """`ids` is [tokens, choices], with -1 for none. The `declined` misses of least score go to the CPU."""
+        """Looks up a layer's experts, and admits the misses.
+
+        `ids` is [tokens, choices], with -1 for none. The `declined` misses of least score are offloaded to the CPU.
+        """
         self._now += 1
-        window, slot_of, rates = np.asarray(ids), self.slot_of[layer], self._rates[layer]
+        batch, slot_of, rates = np.asarray(ids), self.slot_of[layer], self._rates[layer]
         in_wave = np.zeros(len(slot_of), bool)
         in_wave[slice(wave.start, wave.stop) if wave else slice(None)] = True
-        uses = np.bincount(window[window >= 0], minlength=len(slot_of)) * in_wave
-        resident, change = slot_of >= 0, ageing(len(window))
+        uses = np.bincount(batch[batch >= 0], minlength=len(slot_of)) * in_wave
+        resident, change = slot_of >= 0, ageing(len(batch))
 
         keep, gain = np.array(change.keep)[:, None], np.array(change.increment)[:, None]
         rates[:, in_wave] = ((rates * keep >> 16) + np.minimum(uses, change.tokens) * gain)[:, in_wave]
         score = SCORE_LEAST + rates.sum(axis=0) + self._forecast(layer, uses > 0)
         self._score[slot_of[resident & in_wave]] = score[resident & in_wave]
         if in_wave[-1]:  # so that every wave sees the same vote
-            self._remember(layer, window[:, :HISTORY_WIDTH])
+            self._remember(layer, batch[:, :HISTORY_WIDTH])
         self._last_used[slot_of[resident & (uses > 0)]] = self._now
         self.hits += int(np.sum(resident & (uses > 0)))
         missing = np.flatnonzero(~resident & (uses > 0))
@@ -81,7 +87,7 @@ class PolicyModel:
         self._admit(layer, np.sort(missing[np.argsort(score[missing], kind="stable")][declined:]), score)
 
     def _forecast(self, layer: int, is_used: NDArray[np.bool_]) -> Integers:
-        """Each expert's share of the votes, out of 2³¹."""
+        """Returns each expert's share of the votes, out of 2³¹."""
         likeness = self._matches * ((1 << 31) // (int(self._matches.max()) + 1)) >> 15
         for _ in range(3):
             likeness = likeness * likeness >> 16
@@ -90,13 +96,13 @@ class PolicyModel:
         np.add.at(votes, self._history[layer], by_token[1:, None])
         return np.asarray(np.minimum(votes[:-1], cast) * (_NEVER // (cast + 1)) >> 1)
 
-    def _remember(self, layer: int, window: Integers) -> None:
-        history, (tokens, choices) = self._history[layer], window.shape
-        shared = (np.isin(history, window[-1]) & (history >= 0)).sum(axis=1)
+    def _remember(self, layer: int, batch: Integers) -> None:
+        history, (tokens, choices) = self._history[layer], batch.shape
+        shared = (np.isin(history, batch[-1]) & (history >= 0)).sum(axis=1)
         self._matches += 16 * shared * shared - self._matches // 8
         history[tokens:] = history[:-tokens]
         history[:tokens] = -1
-        history[:tokens, :choices] = window[::-1]
+        history[:tokens, :choices] = batch[::-1]
 
     def _admit(self, layer: int, missing: Integers, score: Integers) -> None:
         layers, experts = self.slot_of.shape

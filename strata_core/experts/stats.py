@@ -1,4 +1,4 @@
-"""What a cache has done."""
+"""The expert cache's statistics."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ TIERS = "cache", "mapping", "host_cache", "disk"
 
 @dataclass(frozen=True)
 class CacheStats:
-    """An expert counts once for each visit to its layer, however many of the visit's tokens chose it."""
+    """The cache's counters. An expert counts once for each step through its layer, however many tokens chose it."""
 
     hits: int = 0
     misses: int = 0

@@ -1,4 +1,4 @@
-"""The libraries whose arrays are used where they lie. None is imported here: whoever holds an array has done that."""
+"""Adapters that use PyTorch, CuPy and dpctl arrays in place. None is imported here: an array's owner has done that."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -42,7 +42,7 @@ class Layout(NamedTuple):
 
 
 def read_layouts(described: bytes) -> Iterator[Layout | None]:
-    """What the binding's ArrayReader says of some arrays. None stands for one of another library."""
+    """Decodes the layouts that the binding's ArrayReader packed. None stands for an array of another library."""
     words = iter(memoryview(described).cast("q"))
     for place in words:
         if place:
@@ -60,23 +60,26 @@ class Library(ABC):
     must_wait = False  # it frees an array without regard to the work that is queued
 
     def check(self, arrays: Sequence[Any]) -> None:  # noqa: B027 - only some have anything to refuse
-        """Refuses what DLPack would not show."""
+        """Refuses arrays with properties that DLPack does not describe, such as a need for gradients."""
 
     @abstractmethod
     def _maker(self, like: Any, shape: Shape) -> Callable[[], Any]:
-        """Makes float32 arrays on the device of `like`, from the library's own pool, once the stream has been found."""
+        """Returns a function that allocates a float32 array on the device of `like`, from the library's own pool.
+
+        That function is called only after the one from `stream_finder`, which makes the device current.
+        """
 
     def allocator(self, like: Any, shapes: Sequence[Shape]) -> Callable[[], list[Any]]:
-        """Makes one such array of each shape."""
+        """Returns a function that allocates one float32 array of each shape, on the device of `like`."""
         makers = [self._maker(like, shape) for shape in shapes]
         return lambda: [*map(call, makers)]
 
     @abstractmethod
     def stream_finder(self, like: Any) -> Callable[[Any], int]:
-        """For arrays on the device of `like`: makes that current, and gives the handle of the caller's stream."""
+        """Returns a function that makes the device of `like` current, and gives the handle of the caller's stream."""
 
     def to_host(self, array: Any) -> Any:
-        """Something for NumPy, if the array is on the host."""
+        """Converts an array that is on the host into a form that NumPy accepts."""
         return array
 
     def from_host(self, array: Any) -> Any:
@@ -147,7 +150,7 @@ class _CuPy(Library):
         return partial(self._cupy.ndarray, shape, self._cupy.dtype("float32"))
 
     def allocator(self, like: Any, shapes: Sequence[Shape]) -> Callable[[], list[Any]]:
-        """Several results share one block, since each trip to CuPy's pool takes a microsecond."""
+        """Packs several results into one allocation, since each call to CuPy's pool takes a microsecond."""
         if len(shapes) == 1:
             return super().allocator(like, shapes)
         *starts, nbytes = accumulate((round_up(4 * prod(shape), _CUPY_ALIGNMENT) for shape in shapes), initial=0)
@@ -189,7 +192,7 @@ _LIBRARIES: dict[str, tuple[str, Callable[[Any], Library]]] = {
 
 @cache
 def library_of(kind: type) -> Library | None:
-    """None for NumPy's arrays, and for whatever else NumPy must make sense of."""
+    """Returns the adapter for an array type, or None for NumPy's arrays and whatever else is left to NumPy."""
     for name, (array, make) in _LIBRARIES.items():
         if issubclass(kind, getattr(sys.modules.get(name), array, ())):
             return make(sys.modules[name])

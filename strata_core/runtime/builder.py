@@ -36,7 +36,7 @@ _CHECKSUM_BYTES = 32
 
 @dataclass(frozen=True)
 class Toolchain:
-    """A vendor's recipe. Each library is `compile ... SOURCE -o LIBRARY link`, in one command."""
+    """A vendor's compiler commands. Each library is `compile ... SOURCE -o LIBRARY link`, in one command."""
 
     target: str  # names the build folder, as in cuda-sm_90
     identity: str  # the compiler's version, and whatever else changes its output without showing in the flags
@@ -49,7 +49,7 @@ class Toolchain:
 
 
 def run_tool(*command: str) -> str:
-    """The output of a quick command, such as a compiler's version."""
+    """Runs a quick command, such as a compiler's --version, and returns its output."""
     try:
         return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, errors="replace", timeout=60)
     except (OSError, subprocess.SubprocessError) as error:
@@ -57,7 +57,7 @@ def run_tool(*command: str) -> str:
 
 
 def find_compiler(variable: str, candidates: Iterable[str | Path], mend: str) -> str:
-    """The program that `variable` names, else the first candidate that exists."""
+    """Returns the program that `variable` names, or else the first candidate that exists."""
     if chosen := os.environ.get(variable):
         if found := shutil.which(chosen):
             return found
@@ -101,24 +101,24 @@ class Builder:
         return source_digest(source, self._include_path, self._generated)
 
     def key(self, unit: str) -> str:
-        """A hash of everything that goes into the library."""
+        """Returns a hash of everything that goes into the library."""
         inputs = self._binding_inputs if unit == BINDING else ()
         return _key(self.folder.name, unit, self._digests[self._source(unit)], inputs)
 
     def _namespace(self, unit: str) -> str:
-        """Each library gets its own, since nanobind registers types, and SYCL kernels, by name for a whole process."""
+        """Returns a library's own C++ namespace: nanobind types and SYCL kernels are registered by name, globally."""
         return f"strata_{self.key(unit)}"
 
     @property
     def module_name(self) -> str:
-        """The binding's module has the name of its C++ namespace."""
+        """The name of the binding's Python module, which is also its C++ namespace."""
         return self._namespace(BINDING)
 
     def path(self, unit: str) -> Path:
         return self.folder / f"{unit}-{self.key(unit)}.so"
 
     def is_built(self, unit: str) -> bool:
-        """Whether the library is there and matches its checksum. Loading a truncated one would crash the process."""
+        """Returns whether the library exists and matches its checksum. A truncated one would crash the process."""
         if unit not in self._verified:
             with suppress(OSError):
                 data = self.path(unit).read_bytes()
@@ -127,7 +127,7 @@ class Builder:
         return unit in self._verified
 
     def build(self, units: Sequence[str]) -> None:
-        """Compile the units that are missing or damaged."""
+        """Compiles the units that are missing or damaged."""
         if not (missing := [unit for unit in dict.fromkeys(units) if not self.is_built(unit)]):
             return
         try:
@@ -148,7 +148,7 @@ class Builder:
             pool, has_failed = ThreadPoolExecutor(len(os.sched_getaffinity(0))), Event()
 
             def compile_unless_failed(unit: str) -> None:
-                """A worker whose compiler Ctrl-C ended may reach its next job before that is cancelled."""
+                """Compiles a unit unless one failed: after Ctrl-C, a worker may reach a job not yet cancelled."""
                 try:
                     if not has_failed.is_set():
                         self._publish(unit, self._compile(unit, Path(scratch)))
@@ -166,7 +166,7 @@ class Builder:
                 pool.shutdown(cancel_futures=True)
 
     def _compile(self, unit: str, scratch: Path) -> bytes:
-        """Run the compiler and return the library. `scratch` holds the generated headers, and takes the output."""
+        """Runs the compiler and returns the library. `scratch` holds the generated headers, and takes the output."""
         toolchain, output = self._toolchain, scratch / f"{unit}.so"
         includes = [f"-I{folder}" for folder in (scratch, *self._include_path)]
         shared = [*_SHARED_FLAGS, *includes, f"-Dstrata={self._namespace(unit)}"]
@@ -217,7 +217,7 @@ def _cause(result: subprocess.CompletedProcess[str]) -> str:
 
 
 def _odd_folder(*folders: Path) -> str:
-    """Vendors' compilers hand paths on to their own tools through a shell, or in lists with commas between."""
+    """Returns a hint if a path has a character that vendors' compilers mangle in their shells or comma lists."""
     for folder in folders:
         if odd := [letter for letter in str(folder) if letter in ",'\"$`\\"]:
             return f", perhaps for the {odd[0]!r} in {str(folder)!r}"

@@ -10,7 +10,7 @@ _INCLUDE = re.compile(rb'#[ \t]*include[ \t]*(["<])([^">\n]+)[">]')
 
 
 def source_digest(source: Path, include_path: Sequence[Path], generated: Mapping[str, bytes]) -> str:
-    """The digest covers contents and not locations, so two checkouts with the same files agree.
+    """Hashes the contents, not the locations, of a source and its headers, so checkouts with the same files agree.
 
     `generated` maps the name of each header that is not yet on disk to bytes that determine its text. Every #include
     counts, even under a false #if. One that names a macro is not followed. A header that is not found here belongs

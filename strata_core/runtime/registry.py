@@ -85,9 +85,9 @@ def host_cores() -> int:
 
 
 def open_host() -> Backend:
-    """The CPU, to work for a GPU. Kernels that the settings name are the GPU's."""
+    """Opens the CPU backend for CPU offload. A kernel that the settings name is the GPU's, so it is ignored here."""
     plugin, device = choose_device(FALLBACK)
     settings = resolve(device.architecture, plugin.name, {"KERNEL_PRODUCT": AUTO})
     # With every core spinning, the workers slow each other and the thread that drives the GPU. A virtual machine may
-    # not tell which of its cores are halves of one.
+    # not tell which of its cores are hyperthreads of one.
     return Backend(plugin, replace(device, cores=max(1, device.cores * 3 // 4)), settings)

@@ -1,4 +1,4 @@
-"""Where the server listens, and whom it answers.
+"""Opens the server's socket, and decides which requests may use it.
 
 Any web page can make a browser send requests to loopback. A page cannot know the key, so that is enough where there
 is one. Without a key, a page gives itself away by its Origin header, or by the Host header if it has pointed its own
@@ -75,5 +75,5 @@ class Access:
 
 
 def _digest(key: str) -> bytes:
-    """Of one length for any key, so that the time of a comparison does not tell even that."""
+    """Hashes a key to a fixed length, so that the time of a comparison does not reveal even the key's length."""
     return hashlib.sha256(key.encode()).digest()

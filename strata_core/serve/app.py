@@ -27,7 +27,7 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 
 
 def _json(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """Starlette's own JSONResponse fails on a lone surrogate, which a file's name or a quoted request may hold."""
+    """Returns a JSON response. Starlette's own fails on a lone surrogate, which a file name or a request may hold."""
     return Response(json.dumps(body), status, headers, "application/json")
 
 
@@ -55,7 +55,7 @@ async def _body(request: Request, limit: int) -> bytes:
 
 @dataclass(frozen=True)
 class _Completions:
-    """A plain ASGI endpoint, so that one watch on the client lasts from the queue to the last byte sent."""
+    """The completion routes, as plain ASGI so that one watch for a disconnect lasts from the queue to the last byte."""
 
     engine: Worker
     model_name: str

@@ -4,7 +4,7 @@ from strata_core.util.errors import StrataError
 
 
 class ApiError(StrataError):
-    """`param` names the part of the request that is at fault."""
+    """An error with an HTTP status. `param` names the part of the request that is at fault."""
 
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)

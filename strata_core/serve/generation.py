@@ -1,4 +1,4 @@
-"""One query's work on the model, in steps between which it can be dropped."""
+"""Runs one request on the model, in steps between which it can be cancelled."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Usage:
 
 
 class Generation:
-    """Constructing one checks the prompt and touches no device, so it need not wait for the model."""
+    """One request's generation. The constructor checks the prompt without the device, so it need not queue."""
 
     def __init__(self, model: Engine, tokenizer: Tokenizer, query: Query) -> None:
         self._model, self._tokenizer, self._query = model, tokenizer, query
@@ -46,7 +46,7 @@ class Generation:
 
     def _checked_limit(self) -> int:
         query, capacity, length = self._query, self._model.context.capacity, len(self._prompt)
-        room = capacity - length + 1  # the last token generated is never read
+        room = capacity - length + 1  # the last token generated never enters the KV cache
         if room < (query.max_tokens or 1):
             answer = f" and {query.max_tokens:,} of answer" if room > 0 else ""
             raise ApiError(
@@ -59,15 +59,15 @@ class Generation:
         return query.max_tokens or (room if query.is_chat else min(room, _COMPLETION_TOKENS))
 
     def _unshown_stops(self) -> set[int]:
-        """A control token is left out of the text, so a stop string that spells one has to be found by its id."""
+        """Returns the ids of stop strings that are control tokens, which never appear in the text to be matched."""
         spelt = (self._tokenizer.encode(stop, add_bos=False) for stop in self._query.stops)
         return {ids[0] for ids in spelt if len(ids) == 1 and not any(self._tokenizer.pieces(ids))}
 
     def steps(self) -> Iterator[str]:
-        """Yields after each chunk of the prompt and each token, with the text that it adds, if any."""
+        """Yields the new text, which may be empty, after each prefill chunk and each decoded token."""
         model, prompt, usage = self._model, self._prompt, self.usage
         usage.cached, chunk = model.context.reusable(prompt), model.context.chunk
-        for end in range(usage.cached + chunk, len(prompt), chunk):  # each call reuses all that the last one read
+        for end in range(usage.cached + chunk, len(prompt), chunk):  # each call reuses the last one's KV cache
             next(model.continuation(prompt[:end], 1, Sampling(), frozenset()))
             yield ""
 

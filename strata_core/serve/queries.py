@@ -85,7 +85,7 @@ def read_query(data: bytes, is_chat: bool) -> Query:
 
 
 def _object(data: bytes) -> dict[str, Any]:
-    """A null is the same as leaving the parameter out."""
+    """Parses the body as a JSON object, and drops nulls, which mean the same as leaving a parameter out."""
     try:
         body = json.loads(data)
     except RecursionError:

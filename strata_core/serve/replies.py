@@ -29,7 +29,7 @@ class Reply:
         return self._choice(content, self._generation.finish_reason) | {"usage": self._usage()}
 
     async def events(self) -> AsyncIterator[bytes]:
-        """Server-sent events. The status has been sent by now, so an error is the last event, in place of [DONE]."""
+        """Yields server-sent events. The status is already sent, so an error is the last event, in place of [DONE]."""
         try:
             async for chunk in self._chunks():
                 yield _event(json.dumps(chunk))

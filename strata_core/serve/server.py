@@ -16,7 +16,7 @@ _FAREWELL_SECONDS = 0.5  # for clients to take their last error, before their co
 
 
 class Server(uvicorn.Server):
-    """Uvicorn by itself would wait for every answer to finish, and then let SIGTERM kill the process."""
+    """A server that stops promptly. Plain uvicorn waits for every answer, and then lets SIGTERM kill the process."""
 
     def __init__(self, engine: Worker, model_name: str, access: Access, on_ready: Callable[[], None]) -> None:
         app = build_app(engine, model_name, access)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class StopFilter:
-    """The stop string that is complete first wins, so how the text is cut into pieces changes nothing."""
+    """Cuts streamed text at the first stop string to be complete, however the text is split into pieces."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._held = stops, ""
@@ -24,6 +24,6 @@ class StopFilter:
         return text[:certain]
 
     def flush(self) -> str:
-        """At the end of the text, what looked like the beginning of a stop string was not one."""
+        """Returns the text that was held back as the possible start of a stop string, once no more will come."""
         held, self._held = self._held, ""
         return held

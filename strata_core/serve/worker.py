@@ -46,7 +46,7 @@ class Job:
         self._changed.set()
 
     async def accepted(self) -> Generation:
-        """Raises if the prompt is refused, which is known before the job's turn comes."""
+        """Waits for the prompt's check, which comes before the job's turn, and raises if the prompt is refused."""
         await self._changed.wait()
         if self.generation is None:
             assert self._error is not None
@@ -54,7 +54,7 @@ class Job:
         return self.generation
 
     async def pieces(self) -> AsyncIterator[str]:
-        """Raises, after the text so far, if the job was cut short."""
+        """Yields the text as it arrives, and then raises if the job was cut short."""
         while self._pieces or not self.has_ended.is_set():
             if self._pieces:
                 text, self._pieces = "".join(self._pieces), []
@@ -100,7 +100,7 @@ class Worker:
         return job
 
     def abandon(self, job: Job) -> None:
-        """Its place is free at once, and the model drops it after the current step. A job that has ended is left."""
+        """Cancels a job unless it has ended. Its place is free at once, and the model drops it after this step."""
         self._end(job, "abandoned", ApiError(400, "the client has left"))
 
     def stop(self) -> None:
@@ -110,7 +110,7 @@ class Worker:
             self._end(job, "failed", _stopping())
 
     async def close(self) -> None:
-        """Returns when no thread uses the model any more."""
+        """Stops the worker, and waits until no thread uses the model."""
         self.stop()
         for thread in (self._model_thread, self._prompt_thread):
             await asyncio.to_thread(thread.shutdown, cancel_futures=True)

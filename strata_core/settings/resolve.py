@@ -47,7 +47,7 @@ def resolve(
     overrides: Mapping[str, object] | None = None,
     environ: Mapping[str, str] = os.environ,
 ) -> Settings:
-    """With no `vendor`, it is inferred from the architecture's name. An override of None is no override."""
+    """Returns the settings for an architecture, whose name gives the default `vendor`. None overrides nothing."""
     environ = {name: text.strip() for name, text in environ.items() if text.strip()}
     _warn_of_unknown_variables(architecture, environ)
     layers = [
@@ -79,7 +79,7 @@ def _default_tables(architecture: str, vendor: str | None, environ: Mapping[str,
     table = tables.shipped_tables().get((vendor or tables.vendor_of(architecture) or "").lower())
     if table and is_on(table.name):
         yield table
-    # A table that serves several names answers to the device's name as well as its own.
+    # A table that matches several architectures can be switched off by the device's name as well as by its own.
     table = tables.architecture_table(architecture)
     if table and is_on(table.name) and is_on(tables.canonical(architecture)):
         yield table

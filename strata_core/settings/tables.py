@@ -48,7 +48,7 @@ def warn_once(message: str) -> None:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """The prefix is left out of the comparison, or every name would resemble every other."""
+    """Suggests the nearest known name. It compares without the prefix, or every name would resemble every other."""
     bare = [other.removeprefix(PREFIX) for other in known]
     return f"the nearest name is {PREFIX}{get_close_matches(name.upper().removeprefix(PREFIX), bare, 1, 0)[0]}"
 
@@ -118,13 +118,13 @@ def _parse_row(tunable: Tunable, given: object) -> Row:
 
 
 def format_table(table: Table, remarks: Iterable[str] = ()) -> str:
-    """The text that `read_table` reads. The remarks end it, as comments."""
+    """Returns the TOML text that `read_table` reads, with the remarks as comments at its end."""
 
     def plain(text: str) -> str:
         return "".join(letter if letter.isprintable() else " " for letter in text)
 
     def fields(**given: object) -> list[str]:
-        """JSON's numbers, strings and lists are TOML's too."""
+        """Formats `key = value` lines. JSON's numbers, strings and lists are valid TOML too."""
         values = {key: plain(value) if isinstance(value, str) else value for key, value in given.items()}
         return [f"{key} = {json.dumps(v, ensure_ascii=False)}" for key, v in values.items() if v not in (None, "", ())]
 
@@ -141,12 +141,12 @@ def shipped_tables() -> dict[str, Table]:
 
 
 def generic_table() -> Table:
-    """Has a row for every tunable."""
+    """Returns the table of generic defaults, which has a row for every tunable."""
     return shipped_tables()["generic"]
 
 
 def canonical(architecture: str) -> str:
-    """Drop case and feature suffixes (gfx1151:xnack-, sm_90a). The result is safe in a file's or variable's name."""
+    """Drops case and feature suffixes (gfx1151:xnack-, sm_90a). The result is safe in a file or variable name."""
     name = re.sub(r"[^a-z0-9]+", "_", architecture.partition(":")[0].lower()).strip("_")
     return re.sub(r"^sm_?([0-9]+)[af]?$", r"sm_\1", name)
 

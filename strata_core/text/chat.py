@@ -30,14 +30,14 @@ def conversation_ids(metadata: Mapping[str, object], tokenizer: Tokenizer, messa
 
 
 def chat_ids(metadata: Mapping[str, object], tokenizer: Tokenizer, text: str) -> list[int]:
-    """`text` as a user's turn, or as it is if the model has no template."""
+    """Tokenizes `text` as a user's turn, or as plain text if the model has no chat template."""
     if not has_chat_template(metadata):
         return tokenizer.encode(text)
     return conversation_ids(metadata, tokenizer, [{"role": "user", "content": text}])
 
 
 def render_chat(metadata: Mapping[str, object], messages: list[dict[str, str]], bos_text: str, eos_text: str) -> str:
-    """The prompt up to where the assistant speaks. It holds BOS already if the model wants one."""
+    """Renders the prompt up to the assistant's turn. The text already holds BOS if the model needs one."""
     if not has_chat_template(metadata):
         raise ModelFileError("the model file has no chat template; give it a plain prompt instead")
     size = _size(messages)
@@ -60,7 +60,7 @@ def render_chat(metadata: Mapping[str, object], messages: list[dict[str, str]], 
 
 
 def _size(messages: list[dict[str, str]]) -> int:
-    """Check the messages, and count their characters."""
+    """Validates the messages, and returns their length in characters of JSON."""
     if not isinstance(messages, list) or not messages:
         raise InputError("messages must be a list of at least one message")
     for index, message in enumerate(messages):

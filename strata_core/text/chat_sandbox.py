@@ -17,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
 class Refusal(Exception):
-    """The template's own objection to the messages."""
+    """The error that a template raises, with `raise_exception`, to reject the messages."""
 
 
 class GenerationTag(Extension):
@@ -35,7 +35,7 @@ def raise_exception(message: object) -> NoReturn:
 
 
 def tojson(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
+    """Replaces Jinja's own filter, which escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 

@@ -1,6 +1,6 @@
-"""How each family of byte-level BPE tokenizers cuts text into words, by its name in `tokenizer.ggml.pre`.
+"""The pre-tokenizers of byte-level BPE, which cut text into words, by their names in `tokenizer.ggml.pre`.
 
-A GGUF file holds only the name. The rules are those of the family's tokenizer.json, which the model was trained with.
+A GGUF file holds only the name. The rules are those of the tokenizer.json that the model was trained with.
 """
 
 from dataclasses import dataclass

@@ -7,7 +7,7 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def printable(text: str) -> str:
-    """Drop carriage returns and spell out other controls, as in \\x1b.
+    """Drops carriage returns, and escapes other control characters, as in \\x1b.
 
     Each character is judged alone, so an escape sequence that is split between two streamed pieces is still disarmed.
     """

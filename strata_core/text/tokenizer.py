@@ -1,4 +1,4 @@
-"""Text to token ids and back, from the byte-level BPE vocabulary in a GGUF file's metadata."""
+"""Converts text to token ids and back, with the byte-level BPE vocabulary in a GGUF file's metadata."""
 
 import codecs
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -50,7 +50,7 @@ class Detokenizer:
         return self._utf8.decode(self._bytes_of(token))
 
     def flush(self) -> str:
-        """End the text. An unfinished character becomes U+FFFD."""
+        """Ends the text, and returns U+FFFD for an unfinished character."""
         return self._utf8.decode(b"", final=True)
 
 
@@ -78,34 +78,34 @@ class Tokenizer:
         self.stop_ids = frozenset(i for i in (eos, eot, eom, *ends.values()) if i is not None)
 
     def encode(self, text: str, add_bos: bool = True) -> list[int]:
-        """BOS is added only if the file asks for it. Pass `add_bos=False` for a chat template's output."""
+        """Tokenizes text, with BOS only if the file asks for it. A chat template's output needs `add_bos=False`."""
         if not isinstance(text, str):
             raise InputError(f"text must be a str, not {type(text).__name__}")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode: character {error.start} is a lone surrogate") from None
-        # Only the calls for batches let other threads run meanwhile.
+        # Only the library's batch calls release the GIL.
         ids: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return self._prefix + ids if add_bos else ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The inverse of `encode`, so control tokens are spelt out."""
+        """Inverts `encode`, so the text includes control tokens."""
         return b"".join(map(self._bytes, ids)).decode(errors="replace")
 
     def stream(self) -> Detokenizer:
-        """For showing generated text, so control tokens are left out."""
+        """Returns an incremental detokenizer for display, which leaves control tokens out."""
         return Detokenizer(self._shown_bytes)
 
     def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
-        """The text of tokens as they come, never empty and never part of a character."""
+        """Yields the text of tokens as they arrive. A piece is never empty, and never part of a character."""
         stream = self.stream()
         yield from filter(None, map(stream.push, tokens))
         if rest := stream.flush():
             yield rest
 
     def answer_in(self, generated: str) -> str:
-        """What a conversation keeps of a turn. Templates refuse gpt-oss's marks, and drop its reasoning."""
+        """Returns a turn's final answer: templates refuse gpt-oss's channel markers, and drop its reasoning."""
         if not self._shown or "<|channel|>" not in generated:
             return generated
         return generated.partition("<|channel|>final<|message|>")[2]

@@ -6,7 +6,7 @@ from strata_core.util.errors import StrataError
 
 
 class _MissingExtraError(StrataError, ImportError):
-    """Caught by those who guard an optional import, and by those who catch our errors."""
+    """A package of the `torch` extra is missing. Handlers of ImportError and of StrataError both catch this."""
 
 
 for _package in ("torch", "transformers"):

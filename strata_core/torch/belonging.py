@@ -1,4 +1,4 @@
-"""Whether a GGUF file's experts are those of a Transformers model."""
+"""Checks that a GGUF file's experts are those of a Transformers model."""
 
 import re
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ _FLOAT_TOLERANCE, _QUANTISED_TOLERANCE = 0.004, 0.25
 
 
 def layer_of(name: str) -> tuple[int, str]:
-    """The number and the name of the layer that a module lies in."""
+    """Returns the index and the name of the layer that contains the named module."""
     if match := _LAYER.match(name):
         return int(match[1]), match[0]
     raise ModelFileError(f"the model has experts outside its numbered layers, at {name!r}, which is not supported")
@@ -31,8 +31,8 @@ def _refuse(file: ModelFile, model: Any, reason: str) -> NoReturn:
 
 
 def check_structure(file: ModelFile, experts: ExpertSet, model: Any, modules: dict[str, Any]) -> None:
-    """`modules` are Transformers' own experts, by name. They need no weights yet."""
-    # Layers that draft further tokens come last in a file, and Transformers leaves them out.
+    """Compares the file's experts with `modules`, Transformers' expert modules by name, which need no weights yet."""
+    # MTP layers come last in a file, and Transformers leaves them out.
     drafting = file.integer("{arch}.nextn_predict_layers", 0, minimum=0)
     end = file.integer("{arch}.block_count", max(experts.layers) + 1) - drafting
     ours, theirs = [layer for layer in experts.layers if layer < end], sorted(layer_of(name)[0] for name in modules)
@@ -64,7 +64,7 @@ def check_structure(file: ModelFile, experts: ExpertSet, model: Any, modules: di
 
 
 def _activates_alike(layer: ExpertLayer, module: Any, width: int) -> bool:
-    """A file's activation is inferred from its architecture's name, so the model's is tried, from tiny to huge."""
+    """Compares the activations on inputs from tiny to huge, as the file's is only inferred from its architecture."""
     sizes = torch.logspace(-2, 3, 4 * width, dtype=torch.float32, device="cpu").view(4, width)
     gate, up = torch.cat([sizes, sizes, -sizes, -sizes]), torch.cat([sizes, -sizes, sizes, -sizes])
     both = torch.cat([gate, up], -1) if module.is_concatenated else torch.stack([gate, up], -1).flatten(1)
@@ -80,7 +80,7 @@ def _activates_alike(layer: ExpertLayer, module: Any, width: int) -> bool:
 
 
 def check_routers(file: ModelFile, model: nn.Module, names: Iterable[str]) -> None:
-    """Shapes cannot tell a model from its relatives. Routers can: both sides hold them, and they are small."""
+    """Compares the routers' weights: shapes cannot tell related models apart, and routers are small and in both."""
     for name in names:
         number, layer_name = layer_of(name)
         if (router_name := f"blk.{number}.ffn_gate_inp.weight") not in file.tensors:

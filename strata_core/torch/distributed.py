@@ -1,4 +1,4 @@
-"""Experts divided among the ranks of a process group. Each rank computes its own, and the partial sums are added."""
+"""Expert parallelism over a process group: each rank computes its own experts, and the partial sums are all-reduced."""
 
 import os
 import weakref
@@ -21,7 +21,7 @@ if not dist.is_initialized():
 
 
 class SplitExperts(TensorExperts):
-    """What `split_experts` returns. Expert e of every layer belongs to rank e modulo the number of ranks."""
+    """One rank's experts, from `split_experts`. Expert e of every layer belongs to rank e modulo the world size."""
 
     def __init__(self, experts: Experts, count: int, group: dist.ProcessGroup) -> None:
         super().__init__(experts)
@@ -37,9 +37,10 @@ class SplitExperts(TensorExperts):
         return y
 
     def _check_agreement(self, layer: int, ids: Tensor, group: dist.ProcessGroup) -> None:
-        """Ranks that sample with seeds of their own drift apart, and would then add up different tokens' experts.
+        """Raises unless all ranks make the same call, with valid expert ids.
 
-        Ids are checked here too, so that every rank refuses a call at once and none is left waiting for the others.
+        Ranks that sample with seeds of their own drift apart, and would then add up different tokens' experts. Ids are
+        checked here so that every rank refuses a call at once and none is left waiting for the others.
         """
         flat = torch.cat([ids.flatten(), ids.new_zeros(1)])
         digest = (flat * torch.arange(1, len(flat) + 1, device=ids.device)).sum()
@@ -72,7 +73,7 @@ def split_experts(
     group: dist.ProcessGroup | None = None,
     **options: Any,
 ) -> SplitExperts:
-    """Open this rank's share of a GGUF file's routed experts. `group` is all ranks unless given.
+    """Opens this rank's share of a GGUF file's routed experts. `group` is all ranks unless given.
 
     Every rank makes the same calls, with the same tensors, and gets the whole sum. The other arguments are those of
     `open_experts`, and are each rank's own.

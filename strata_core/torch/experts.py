@@ -11,7 +11,7 @@ from strata_core.util.errors import InputError
 
 
 class _ForwardOnly(torch.autograd.Function):
-    """A merely detached result would let `backward` succeed, with the experts' part of each gradient missing."""
+    """Makes `backward` raise. With a detached result it would succeed, and lack the experts' part of each gradient."""
 
     @staticmethod
     def forward(context: Any, owner: "TensorExperts", layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ class _ForwardOnly(torch.autograd.Function):
 
 
 class TensorExperts:
-    """Owns what `open_experts` returned."""
+    """A wrapper that owns the result of `open_experts`, and calls it with PyTorch tensors on any device."""
 
     def __init__(self, experts: Experts) -> None:
         self._experts, self._plugin, self._device = experts, experts._backend.plugin, experts._backend.device
@@ -31,11 +31,11 @@ class TensorExperts:
 
     @property
     def stats(self) -> CacheStats:
-        """The totals so far, in this process."""
+        """The expert cache's totals so far, in this process."""
         return self._experts.stats
 
     def __call__(self, layer: int, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        """[tokens, hidden], [tokens, k], [tokens, k] -> float32 [tokens, hidden], on the device of `x`."""
+        """Maps x [tokens, hidden], with ids and weights [tokens, k], to float32 [tokens, hidden] on x's device."""
         for name, given in (("x", x), ("expert_ids", expert_ids), ("weights", weights)):
             if not isinstance(given, Tensor):
                 raise InputError(f"{name} must be a PyTorch tensor, not {type(given).__name__}")
@@ -48,7 +48,7 @@ class TensorExperts:
         return y
 
     def _sum(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """Tensors go through the host only if they lie on another device than the cache's."""
+        """Returns the experts' weighted sum. Float64 tensors, and those on another device, go through the host."""
         if (device := x.device) not in self._is_within_reach:
             self._is_within_reach[device] = self._plugin.can_read(self._device, *x.new_empty(0).__dlpack_device__())
         if self._is_within_reach[device] and torch.float64 not in (x.dtype, weights.dtype):

@@ -37,7 +37,7 @@ def from_pretrained(
     group: dist.ProcessGroup | None = None,
     **options: Any,
 ) -> Any:
-    """Load a causal language model from `checkpoint`, a folder or a Hugging Face id, but its experts from `path`.
+    """Loads a causal language model from `checkpoint`, a folder or a Hugging Face id, but its experts from `path`.
 
     The checkpoint's expert tensors are never read. The arguments before `group` are those of `open_experts`.
     With `group`, its ranks divide the experts as in `split_experts`. `options` go to Transformers' `from_pretrained`.
@@ -97,7 +97,7 @@ def _load_without_experts(checkpoint: str, path: str, options: dict[str, Any]) -
 
 
 def _take_quantisation(checkpoint: str, config: Any) -> dict[str, Any] | None:
-    """Removes the checkpoint's own from its config: a model has one quantizer, and that one would load the experts."""
+    """Pops the checkpoint's quantisation config: a model has one quantizer, and that one would load the experts."""
     found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config(decoder=True))]
     stored_as = dict(found[0] or found[1] or {})
     if stored_as and (method := stored_as.get("quant_method")) not in ("fp8", "mxfp4"):

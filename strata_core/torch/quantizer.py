@@ -1,4 +1,4 @@
-"""Our place in Transformers' loader: a quantizer, which may replace modules while the model has no weights yet.
+"""Hooks into Transformers' loader as a quantizer, which may replace modules while the model has no weights yet.
 
 Transformers' registry of expert implementations would not do: it replaces the arithmetic and still loads the weights.
 """
@@ -22,7 +22,7 @@ _METHOD = "strata"
 
 
 class CachedExperts(nn.Module):
-    """Takes the place of one layer's experts. It has no weights, so the loader reads none for it."""
+    """The module that replaces one layer's experts. It has no weights, so the loader reads none for it."""
 
     experts: TensorExperts  # opened after the other weights are loaded, so that `auto` sees what is really left
 
@@ -40,7 +40,7 @@ class CachedExperts(nn.Module):
 @register_quantization_config(_METHOD)
 @dataclass
 class CachedExpertsConfig(QuantizationConfigMixin):
-    """Transformers copies this and prints it as JSON, so it holds plain values."""
+    """The quantizer's config. Transformers copies it and prints it as JSON, so it holds plain values."""
 
     quant_method: Any = _METHOD
     path: str = ""
@@ -69,7 +69,7 @@ class CachedExpertsQuantizer(HfQuantizer):
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *unread}
 
     def update_weight_conversions(self, weight_conversions: Any, model: Any) -> Any:
-        """An FP8 checkpoint's other weights are unpacked by its own quantizer. MXFP4 packs only the experts."""
+        """Has the FP8 quantizer dequantise an FP8 checkpoint's other weights. MXFP4 quantises only the experts."""
         stored_as = self.quantization_config.stored_as
         if stored_as and stored_as["quant_method"] == "fp8":
             own = AutoHfQuantizer.from_config(stored_as | {"dequantize": True})

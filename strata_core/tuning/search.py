@@ -56,7 +56,7 @@ GPU_KNOBS = (
 
 
 def cpu_knobs() -> tuple[Knob, ...]:
-    """Memory often sets the pace before every core is at work."""
+    """Returns the thread counts to try. Memory bandwidth often saturates before every core is busy."""
     cores = len(os.sched_getaffinity(0))
     counts = dict.fromkeys(max(1, cores * quarters // 4) for quarters in (1, 2, 3))
     return (Knob("THREADS", (0, *counts), probes.resident, _DECODE),)
@@ -89,7 +89,7 @@ class OutOfTimeError(Exception):
 
 
 def paired_gains(old: Run, new: Run, clock: Callable[[], float]) -> list[float]:
-    """The one that goes first alternates, since a run can leave the caches or the clocks better for the next."""
+    """Returns `new`'s gain in each pair of timings. The order alternates: a run can warm caches or raise clocks."""
 
     def seconds(run: Run, repeats: int) -> float:
         start = clock()
@@ -115,9 +115,9 @@ class Search:
         types: Sequence[QuantType],
         seconds: float,
     ) -> None:
-        """`open_with` opens the device with some settings changed. `path` is the stand-in, whose types these are."""
+        """`open_with` opens the device with some settings changed. `path` is the stand-in model, of these `types`."""
         self._open_with, self._path, self._types, self._deadline = open_with, path, types, perf_counter() + seconds
-        self._changes: dict[str, Value] = {"CPU_SHARE": 0}  # its own timings would make no two runs alike
+        self._changes: dict[str, Value] = {"CPU_SHARE": 0}  # CPU offload adapts to timing, so no two runs would match
 
     def _clock(self) -> float:
         if (now := perf_counter()) > self._deadline:
@@ -133,7 +133,7 @@ class Search:
         return self._opened(stack, probe, {})
 
     def trials(self, knobs: Sequence[Knob]) -> Iterator[Trial]:
-        """Raises OutOfTimeError if it cannot finish."""
+        """Yields a trial for each value of each knob, and raises OutOfTimeError at the deadline."""
         for probe, same_probe in groupby(knobs, lambda knob: knob.probe):
             with ExitStack() as held:
                 best = self._reopened(held, probe)
@@ -141,7 +141,7 @@ class Search:
                     first = current = self._open_with(self._changes).settings.chosen[knob.name].value
                     for value in (value for value in knob.values if value != first):
                         trial = self._trial(knob, value, current, best)
-                        if trial.is_kept:  # where its memory lies can favour a copy, so it must win again, afresh
+                        if trial.is_kept:  # memory placement can favour one copy, so a winner must win again
                             best = self._reopened(held, probe)
                             trial = self._trial(knob, value, current, best)
                         yield trial
@@ -176,7 +176,7 @@ class Search:
         return "kept"
 
     def _products_are_right(self, change: Mapping[str, Value]) -> bool:
-        """Against gguf's dequantiser."""
+        """Checks the GEMV and GEMM kernels, with this change, against gguf's dequantiser."""
         with self._open_with(self._changes | dict(change)) as backend:
             backend.prepare(self._types)
             checks = [(kind, False) for kind in self._types]

@@ -17,14 +17,14 @@ _EXPERT_BYTES = 768 * MIB
 _DISTINCT_ROWS = 1021  # of a matrix, which then repeat; a prime, so that no two experts are alike
 _HEAD_SIZE = 128
 # The blocks add about as much as the embedding holds. More would send every token to the same experts.
-_GAINS = {"attn_norm": 0.02, "ffn_norm": 0.2, "attn_q_norm": 1.0, "attn_k_norm": 1.0}
+_NORM_WEIGHTS = {"attn_norm": 0.02, "ffn_norm": 0.2, "attn_q_norm": 1.0, "attn_k_norm": 1.0}
 
 _Q4_K, _Q6_K = TYPES["Q4_K"], TYPES["Q6_K"]
 
 
 @dataclass(frozen=True)
 class Widths:
-    """The defaults are those of Qwen3-30B-A3B in Q4_K_M."""
+    """The sizes and weight types of a stand-in model. The defaults are those of Qwen3-30B-A3B in Q4_K_M."""
 
     name: str = "Qwen3-30B-A3B Q4_K_M"
     hidden: int = 2048
@@ -39,7 +39,7 @@ class Widths:
 
     @classmethod
     def of(cls, file: ModelFile) -> "Widths":
-        """Of any architecture. Its attention, whatever that is, becomes plain heads of about the same width."""
+        """Reads the widths from a file of any architecture. Its attention becomes plain heads of about that width."""
         experts, dense = find_experts(file), Counter[QuantType]()
         layers = [tuple(part.type for part in layer.parts) for layer in experts.layers.values()]
         query_rows = experts.hidden
@@ -89,7 +89,7 @@ def write_stand_in(widths: Widths, path: Path) -> None:
     matrices: dict[str, tuple[QuantType, tuple[int, ...]]] = {
         "token_embd": (widths.head_type, (widths.vocabulary, hidden))
     }
-    gains = {"output_norm": np.ones(hidden, np.float32)}
+    norms = {"output_norm": np.ones(hidden, np.float32)}
     for layer in range(layers):
         gate, up, down = widths.expert_types[layer % len(widths.expert_types)]
         own = {
@@ -103,10 +103,10 @@ def write_stand_in(widths: Widths, path: Path) -> None:
             "ffn_down_exps": (down, (experts, hidden, inner)),
         }
         matrices |= {f"blk.{layer}.{name}": matrix for name, matrix in own.items()}
-        for name, gain in _GAINS.items():
-            gains[f"blk.{layer}.{name}"] = np.full(hidden if gain < 1 else _HEAD_SIZE, gain, np.float32)
+        for name, weight in _NORM_WEIGHTS.items():
+            norms[f"blk.{layer}.{name}"] = np.full(hidden if weight < 1 else _HEAD_SIZE, weight, np.float32)
 
-    for name, vector in gains.items():
+    for name, vector in norms.items():
         out.add_tensor_info(f"{name}.weight", vector.shape, vector.dtype, vector.nbytes)
     for name, (kind, (*rows, columns)) in matrices.items():
         shape, raw = (*rows, kind.row_bytes(columns)), gguf.GGMLQuantizationType(kind.id)
@@ -114,7 +114,7 @@ def write_stand_in(widths: Widths, path: Path) -> None:
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_ti_data_to_file()
-    for vector in gains.values():
+    for vector in norms.values():
         out.write_tensor_data(vector)
     for kind, (*rows, columns) in matrices.values():
         count = int(np.prod(rows))

@@ -24,7 +24,7 @@ def file_error(path: PathLike[str], problem: str) -> ModelFileError:
 
 
 def spelt(value: object) -> str:
-    """A caller's value as text to parse. Python refuses to spell an integer of over 4,300 digits, which gives ""."""
+    """Returns a caller's value as text to parse, or "" for an integer of over 4,300 digits, which Python refuses."""
     try:
         return str(value).strip()
     except ValueError:
@@ -32,7 +32,7 @@ def spelt(value: object) -> str:
 
 
 def quoted(value: object) -> str:
-    """Any value, for a message: one short line, with no control characters."""
+    """Formats any value for an error message, as one short line with no control characters."""
     try:
         text = repr(value)
     except (ValueError, RecursionError):

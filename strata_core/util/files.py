@@ -1,4 +1,4 @@
-"""Where this package keeps things, and how it reads a user's text."""
+"""Locates the package's folders, and reads a user's text files."""
 
 import codecs
 import os
@@ -12,13 +12,13 @@ MAX_TEXT_BYTES = 256 << 20
 
 
 def cache_directory() -> Path:
-    """Holds what can be made again: compiled plugins and converted models."""
+    """Returns the folder for what can be made again: compiled plugins and converted models."""
     usual = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/strata"
     return expanded(os.environ.get("STRATA_HOME", "").strip() or usual).absolute()
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """A leading ~ becomes the home folder. Path's own method raises where that is not known."""
+    """Expands a leading ~ to the home folder. `Path.expanduser` would raise where that is not known."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -30,7 +30,7 @@ def checked_name(path: object) -> str:
 
 
 def package_folder(name: str) -> Path:
-    """Where an installed package's files lie, found without importing it."""
+    """Returns an installed package's folder, without importing the package."""
     spec = find_spec(name)
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError(f"{name} is missing: install strata-core again")
@@ -48,7 +48,7 @@ def read_text(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_stream(file: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str:
-    """The limit keeps a model that is named in place of a text from filling the memory."""
+    """Reads a stream as text. The limit keeps a model file, named by mistake, from filling the memory."""
     try:
         data = file.read(limit + 1)
     except OSError as error:
@@ -59,7 +59,7 @@ def read_stream(file: BinaryIO, name: str, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def decode_text(data: bytes, name: str) -> str:
-    """Text as editors save it: UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Lines end in LF."""
+    """Decodes UTF-8, or UTF-16 or UTF-32 with a byte-order mark, and turns every line ending into LF."""
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):  # First: UTF-32's mark starts with UTF-16's.
         encoding = "UTF-32"
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
 
 def progress(label: str, total: int, unit: str) -> "tqdm[NoReturn]":
-    """Work that ends within half a second shows nothing. A unit of "B" counts bytes."""
+    """Returns a progress bar that stays hidden for the first half second. A unit of "B" counts bytes."""
     from tqdm import tqdm
 
     return tqdm(desc=label, total=total, unit=unit, unit_scale=unit == "B", delay=0.5, mininterval=0.5)

@@ -1,4 +1,4 @@
-"""Arithmetic on, and words for, numbers of bytes."""
+"""Rounds and formats numbers of bytes."""
 
 MIB, GIB = 1 << 20, 1 << 30
 

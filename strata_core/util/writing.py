@@ -1,4 +1,4 @@
-"""Writes files so that a failure, a rival process or a mistyped name loses nothing."""
+"""Writes files so that a failure, a concurrent process or a mistyped name loses nothing."""
 
 import errno
 import fcntl
@@ -20,11 +20,11 @@ _NOT_THE_NAMES_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 @contextmanager
 def published(path: Path) -> Iterator[Path]:
-    """Yield a name to write to, and rename it to `path` on success: a reader never sees half a file."""
+    """Yields a temporary path, and renames it to `path` on success, so that a reader never sees half a file."""
     draft = path.with_name(f".{uuid4().hex[:12]}{path.suffix}")
     try:
         yield draft
-        with draft.open("rb") as file:  # or a power cut could leave the name with half of the bytes
+        with draft.open("rb") as file:  # without fsync, a power cut could leave half a file under the name
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
@@ -33,7 +33,7 @@ def published(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """The system drops this lock when its holder dies, so a killed process blocks no later one."""
+    """Holds an exclusive file lock. The system drops it when its holder dies, so a killed process blocks nobody."""
     with path.open("w") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -45,7 +45,7 @@ def locked(path: Path) -> Iterator[None]:
 
 @contextmanager
 def naming_failures(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Around writes to `path`, since the system's error for a full disk names no file."""
+    """Turns an OSError into an error that names `path`, since the system's error for a full disk names no file."""
     try:
         yield
     except OSError as error:
@@ -55,7 +55,7 @@ def naming_failures(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 class Target:
-    """A file to be written later. Constructing one proves that it can be, and that nothing else would be lost.
+    """An output file to be written later. The constructor checks that it is writable and overwrites nothing else.
 
     `is_replaceable` judges a file that is already there by its first bytes, and `refusal` says what is wrong with it.
     """
@@ -86,15 +86,15 @@ class Target:
         with self.path.open("rb") as file:
             if (start := file.read(_START_BYTES)) and not self._is_replaceable(start):
                 raise self._refused(self._refusal)
-        if not os.access(self.path, os.W_OK):  # a rename would pay no heed to this
+        if not os.access(self.path, os.W_OK):  # a rename would ignore the file's permissions
             raise self._refused("it is read-only")
 
     @contextmanager
     def draft(self) -> Iterator[Path]:
-        """A name to write to, which takes the file's place on success."""
+        """Yields a temporary path to write to, which replaces the file on success."""
         with naming_failures(self._name), published(self.path) as draft:
             yield draft
-            self._check()  # again, as a run may last for days
+            self._check()  # the file may have changed, as a run may last for days
 
     def write(self, data: bytes) -> None:
         with self.draft() as draft:

@@ -1,6 +1,6 @@
 """Reads pieces of a model's files in parallel, and leaves nothing of them in the page cache.
 
-Unlike a touch of the mapping, a read that fails, or finds its file cut short, is an error that can be reported.
+Unlike a page fault on a mapping, a read that fails, or finds its file cut short, is an error that can be reported.
 """
 
 import fcntl
@@ -26,7 +26,7 @@ _PIECE = MIB  # long enough for a disk's full rate, and short enough that one ex
 
 
 def finish(reads: Reads) -> None:
-    """Raises the first failure, but only once no read can write any more."""
+    """Waits for all the reads, so that none can still write, and then raises the first failure."""
     wait(reads)
     for read in reads:
         read.result()
@@ -53,7 +53,7 @@ class _File:
         self._is_direct = self._go_direct()
 
     def _go_direct(self) -> bool:
-        """Some file systems refuse the flag, and others the first read."""
+        """Turns O_DIRECT on if it works. Some file systems refuse the flag, and others the first read."""
         with suppress(OSError):
             fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_DIRECT)
             os.preadv(self._descriptor, [mmap.mmap(-1, _SECTOR)], 0)
@@ -63,7 +63,7 @@ class _File:
         return False
 
     def read(self, offset: int, target: NDArray[np.uint8], bounce: NDArray[np.uint8]) -> None:
-        """Tensors lie on any 32 bytes, so whole sectors go to the aligned `bounce` first."""
+        """Fills `target` through the aligned `bounce` buffer, since tensors are aligned only to 32 bytes."""
         skew = offset % _SECTOR
         start, needed, done = offset - skew, skew + len(target), 0
         sectors = bounce[: round_up(needed, _SECTOR)]
@@ -94,15 +94,15 @@ class Disk:
         self._renew_readers()
 
     def _renew_readers(self) -> None:
-        """They start their threads only when given work."""
+        """Replaces the thread pool. A pool starts its threads only when given work."""
         self._readers, self._process = ThreadPoolExecutor(self._threads, "strata-disk"), os.getpid()
 
     def start(self, shard: Shard, offset: int, target: NDArray[np.uint8]) -> Reads:
-        """Begins to fill `target`, which has one dimension."""
+        """Starts the reads that fill `target`, which has one dimension."""
         return self._start(shard, _pieces(offset, target))
 
     def gather(self, shard: Shard, offsets: Sequence[int], nbytes: int) -> NDArray[np.uint8]:
-        """Returns [offsets, nbytes]."""
+        """Reads `nbytes` at each offset, and returns them as [offsets, nbytes]."""
         rows = np.empty((len(offsets), nbytes), np.uint8)
         finish(self._start(shard, [piece for row in zip(offsets, rows, strict=True) for piece in _pieces(*row)]))
         return rows
@@ -126,7 +126,7 @@ class Disk:
             file.read(offset, target, self._own.bounce)
 
     def drain(self) -> None:
-        """Gives up the reads that have not begun, and waits for the others."""
+        """Cancels the reads that have not begun, and waits for the others."""
         self._readers.shutdown(cancel_futures=True)
         self._renew_readers()
 

@@ -1,4 +1,4 @@
-"""Finds a file's routed experts, and the arithmetic that goes with them."""
+"""Finds a file's routed experts, with their activations and biases."""
 
 import logging
 import re
@@ -37,7 +37,7 @@ _EXPERT_TENSOR = re.compile(r"blk\.(\d{1,6})\.ffn_(?:gate|up|gate_up|down)_exps\
 
 @dataclass(frozen=True)
 class ExpertMatrices:
-    """One of gate, up and down, for every expert of a layer: `rows` of a tensor, which may hold others too."""
+    """The gate, up or down matrix of every expert in a layer: `rows` rows each of a tensor that may be fused."""
 
     tensor: FileTensor
     rows: int
@@ -49,7 +49,7 @@ class ExpertMatrices:
 
     @property
     def nbytes(self) -> int:
-        """Of one expert's."""
+        """The size of one expert's matrix."""
         return self.rows * self.type.row_bytes(self.tensor.shape[-1])
 
     @property
@@ -58,12 +58,12 @@ class ExpertMatrices:
 
     @property
     def start(self) -> int:
-        """Of the first expert's, in the tensor."""
+        """The byte offset of the first expert's matrix in the tensor."""
         return self.first_row * self.type.row_bytes(self.tensor.shape[-1])
 
     @property
     def offset(self) -> int:
-        """And in the shard."""
+        """The byte offset of the first expert's matrix in the shard."""
         return self.tensor.offset + self.start
 
 
@@ -77,13 +77,13 @@ class ExpertLayer:
 
     @property
     def nbytes(self) -> int:
-        """Of one expert."""
+        """The size of one expert's three matrices."""
         return sum(part.nbytes for part in self.parts)
 
 
 @dataclass(frozen=True)
 class ExpertSet:
-    layers: dict[int, ExpertLayer]  # by the model's own numbers; dense layers are absent
+    layers: dict[int, ExpertLayer]  # by layer index in the model; dense layers are absent
     count: int  # in each layer
     hidden: int
     width: int

@@ -30,7 +30,7 @@ REQUIRED = _Required.REQUIRED
 
 @dataclass(frozen=True, eq=False)
 class FileTensor:
-    """Holding one keeps its shard mapped, and so its address valid, even after the model is closed."""
+    """A tensor in a GGUF file. It keeps its shard mapped, and so its address valid, even after the model is closed."""
 
     name: str
     shape: tuple[int, ...]  # in weights, outermost first
@@ -51,7 +51,7 @@ class FileTensor:
 
     @property
     def data(self) -> NDArray[np.uint8]:
-        """Read-only, [..., row_bytes]."""
+        """A read-only view of the raw bytes, as [..., row_bytes]."""
         row_bytes = self.type.row_bytes(self.shape[-1])
         return self.shard.data[self.offset : self.offset + self.nbytes].reshape(*self.shape[:-1], row_bytes)
 
@@ -60,13 +60,13 @@ class FileTensor:
         return self.shard.address + self.offset
 
     def floats(self) -> NDArray[np.float32]:
-        """For a small one. Only its own pages are read, since those around it are often an expert's."""
+        """Dequantises a small tensor. Only its own pages are read, since those around it are often an expert's."""
         if self.nbytes:
             self.shard.expect(np.array([self.offset]), self.nbytes)
         return dequantise(self.data, self.type)
 
     def rows(self, first: int, count: int) -> "FileTensor":
-        """Part of a matrix."""
+        """Returns a range of a matrix's rows as a tensor."""
         row_bytes = self.nbytes // self.shape[0]
         return replace(
             self, shape=(count, *self.shape[1:]), offset=self.offset + first * row_bytes, nbytes=count * row_bytes
@@ -78,7 +78,7 @@ def _unsupported(tensor: FileTensor) -> ModelFileError:
 
 
 class ModelFile:
-    """Opened by the name of a file, of any of its shards, or of their folder. `path` is then the first shard's.
+    """A GGUF model, opened by the name of its file, of any shard, or of their folder. `path` is the first shard's.
 
     In the keys given to `integer`, `number` and the like, "{arch}" stands for the architecture.
     """
@@ -109,7 +109,7 @@ class ModelFile:
                 raise file_error(self.path, f"lists {expected} tensors, but its shards hold {len(self.tensors)}")
 
     def tensor(self, name: str, shape: Sequence[int] | None = None) -> FileTensor:
-        """A tensor that is there, of a supported type, and of this shape if one is given."""
+        """Returns the named tensor. Raises if it is missing, of an unsupported type, or not of the given shape."""
         if self._closed:
             raise file_error(self.path, "has been closed")
         if not isinstance(name, str) or (tensor := self.tensors.get(name)) is None:
@@ -154,7 +154,7 @@ class ModelFile:
         return value
 
     def integers(self, key: str, length: int | None = None) -> list[int] | None:
-        """An array of that many that are not negative, if there is one. Flags count as 0 and 1."""
+        """Returns the key's array of non-negative integers, or None if it is absent. Booleans count as 0 and 1."""
         if (key := self._key(key)) not in self.metadata:
             return None
         value = self.metadata[key]
@@ -164,7 +164,7 @@ class ModelFile:
         return [int(item) for item in value]
 
     def close(self) -> None:
-        """Only lets go: each shard is unmapped with its last tensor or view, so none can be left dangling."""
+        """Drops the references to the shards. Each is unmapped with its last tensor or view, so none can dangle."""
         self.tensors, self.shards = {}, []
         self._closed = True
 

@@ -52,7 +52,7 @@ class Header:
 
 
 def parse_header(contents: mmap.mmap, path: Path) -> Header:
-    """Every record that comes back lies wholly inside the file, aligned, and overlaps no other."""
+    """Parses a header, and checks that every tensor is aligned, lies inside the file and overlaps no other."""
     return _Parser(contents, path).header()
 
 
@@ -156,7 +156,7 @@ class _Parser:
             if start < end:
                 raise self.damaged(f"tensors {records[-1].name!r:.80} and {name!r:.80} overlap")
             if (type := KNOWN_BY_ID.get(type_id)) is None:
-                nbytes = max(next_start - start, 1)  # all that can be said of a type never seen
+                nbytes = max(next_start - start, 1)  # an unknown type is taken to reach the next tensor
             elif shape[-1] % type.block_weights:
                 raise self.damaged(
                     f"tensor {name!r:.80} has rows of {shape[-1]} weights, "

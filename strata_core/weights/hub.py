@@ -22,7 +22,7 @@ Models = dict[str, list[str]]  # a model's file name without its shard number ->
 
 
 def resolve_model(name: str) -> Path:
-    """The path of a model, downloaded if need be. A path that does not exist is left for its reader to refuse."""
+    """Returns a model's path, after downloading it if need be. A missing path is left for its reader to refuse."""
     if not name:
         raise InputError("the model's name is empty")
     match = _HUB_NAME.fullmatch(name)
@@ -56,7 +56,7 @@ def _listing(repository: str) -> tuple[str | None, list[str]]:
 
 
 def _download(repository: str, commit: str | None, files: list[str]) -> Path:
-    """One commit gives all the shards, so they match and share a folder. What is cached is not fetched again."""
+    """Downloads the shards that are not cached, all from one commit, so that they match and share a folder."""
     from huggingface_hub import hf_hub_download
 
     try:
@@ -67,7 +67,10 @@ def _download(repository: str, commit: str | None, files: list[str]) -> Path:
 
 
 def _cached(repository: str, quant: str | None) -> Path | None:
-    """Each commit has a folder that holds only what was fetched at it, so all are searched. The newest file wins."""
+    """Finds the model in the download cache, and prefers the newest file.
+
+    Each commit has a folder that holds only what was fetched at it, so all are searched.
+    """
     from huggingface_hub import constants
 
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
@@ -80,7 +83,7 @@ def _cached(repository: str, quant: str | None) -> Path | None:
 
 
 def _models(files: Iterable[str]) -> Models:
-    """Only those that have all their shards."""
+    """Groups a repository's GGUF files by model, and leaves out the models that lack a shard."""
     groups: dict[tuple[str, int], list[str]] = {}
     for file in sorted(files):
         if file.endswith(".gguf") and not _COMPANION.search(PurePosixPath(file).name):
@@ -90,7 +93,10 @@ def _models(files: Iterable[str]) -> Models:
 
 
 def _choice(models: Models, quant: str | None) -> list[str] | None:
-    """A quant is a whole word of the name, so F16 is not BF16. The shortest name wins, so Q4_K_M is not UD-Q4_K_M."""
+    """Returns the files of the model that matches `quant`, or else the preferred quants.
+
+    A quant must be a whole word of the name, so F16 is not BF16. The shortest name wins, so Q4_K_M is not UD-Q4_K_M.
+    """
     for wanted in (quant,) if quant else _PREFERRED:
         word = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9_])", re.IGNORECASE)
         if names := list(filter(word.search, models)):

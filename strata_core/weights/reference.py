@@ -1,4 +1,4 @@
-"""What the blocks of each type mean, in plain NumPy, and random blocks with which to check a kernel."""
+"""The NumPy reference for dequantising each type, and random blocks with which to check a kernel."""
 
 from functools import cache
 
@@ -16,7 +16,7 @@ _CENTRING_OFFSET = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K
 
 
 def dequantise(blocks: NDArray[np.uint8], type: QuantType | str) -> NDArray[np.float32]:
-    """uint8 [..., row_bytes] -> float32 [..., columns]"""
+    """Dequantises uint8 [..., row_bytes] to float32 [..., columns]."""
     import gguf
 
     type = quant_type(type)
@@ -34,14 +34,14 @@ def dequantise(blocks: NDArray[np.uint8], type: QuantType | str) -> NDArray[np.f
 
 
 def _dequantise_q2_0(blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """A float16 scale, then 64 codes of 2 bits, lowest bits first: weight = (code - 1) * scale."""
+    """Decodes blocks of a float16 scale and 64 2-bit codes, lowest bits first: weight = (code - 1) * scale."""
     scales = blocks[:, :2].view(np.float16).astype(np.float32)
     codes = (blocks[:, 2:, None] >> np.array([0, 2, 4, 6], np.uint8)) & 3
     return (codes.reshape(-1, 64).astype(np.float32) - 1) * scales
 
 
 def random_blocks(type: QuantType | str, rows: int, columns: int, rng: np.random.Generator) -> NDArray[np.uint8]:
-    """uint8 [rows, row_bytes] of random codes, whose weights centre on zero with an RMS near 1 / sqrt(columns)."""
+    """Returns random uint8 [rows, row_bytes], whose weights centre on zero with an RMS near 1 / sqrt(columns)."""
     type = quant_type(type)
     row_bytes = type.row_bytes(columns)
     rms = max(columns, 1) ** -0.5
@@ -61,7 +61,7 @@ def _rms_at_unit_scale(type: QuantType) -> float:
 
 
 def _scaled_blocks(type: QuantType, count: int, scale: float, rng: np.random.Generator) -> NDArray[np.uint8]:
-    """Every bit pattern is a code, so only the scales need care: random ones would be huge, or NaN."""
+    """Returns random blocks with scales near `scale`. Any bits are valid codes, but random scales are huge or NaN."""
     blocks = rng.integers(0, 256, (count, type.block_bytes), dtype=np.uint8)
     scales = scale * rng.uniform(0.5, 1.5, (count, 4 if type.name == "NVFP4" else 1))
     if type.name == "MXFP4":  # a bare exponent

@@ -36,7 +36,7 @@ class Shard:
         return self.data.nbytes
 
     def region_at(self, offset: int) -> "Shard":
-        """What to pin for the tensor there: the whole file, or its side of the lookup table."""
+        """Returns the region to pin for the tensor at `offset`: the whole file, or its side of the lookup table."""
         if not (table := self.table_pages):
             return self
         return Shard(
@@ -44,7 +44,7 @@ class Shard:
         )
 
     def expect(self, offsets: NDArray[np.int64], nbytes: int) -> None:
-        """Has the system start reading just these sorted pieces. A fault would wait for one, and read far around it."""
+        """Prefetches just these sorted pieces. A page fault would wait for one piece, and read far around it."""
         mapping: mmap.mmap = self.data.base.obj  # type: ignore[union-attr]
         starts, ends = offsets - offsets % mmap.PAGESIZE, offsets + nbytes
         is_apart = starts[1:] > ends[:-1]  # pieces on the same or neighbouring pages share a call
@@ -72,7 +72,7 @@ def map_file(path: Path) -> mmap.mmap:
 
 
 def open_shards(path: Path) -> list[tuple[Shard, Header]]:
-    """All shards in order, given any one of them, or their folder."""
+    """Opens all of a model's shards in order, given any one of them or their folder."""
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on names that are too long or forbidden
         path = _model_in(path)
     named = _open_shard(path)
@@ -110,7 +110,7 @@ def _open_shard(path: Path) -> tuple[Shard, Header]:
 
 
 def _place(shard: Shard, header: Header) -> tuple[int, int]:
-    """Which shard this is, from 1, and of how many. A file merged from shards has a count of 0."""
+    """Returns a shard's number, from 1, and the number of shards. A file merged from shards stores a count of 0."""
     index, count = header.metadata.get("split.no", 0), header.metadata.get("split.count", 1)
     if type(index) is not int or type(count) is not int or not 0 <= index < max(count, 1):
         raise file_error(shard.path, "is damaged: 'split.no' and 'split.count' do not name a shard")
@@ -124,7 +124,7 @@ def _model_in(folder: Path) -> Path:
         raise file_error(folder, f"cannot be read: {error.strerror}") from None
     models: dict[str, str] = {}
     for name in names:
-        if name.endswith(".gguf") and not name.startswith((".", "mmproj")):  # drafts, and vision towers
+        if name.endswith(".gguf") and not name.startswith((".", "mmproj")):  # temporary files, and vision towers
             models.setdefault(SHARD_NAME.sub(r"\1-of-\3", name), name)
     if not models:
         advice = "; make one with `strata convert`" if "config.json" in names else ""

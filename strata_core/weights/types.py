@@ -8,7 +8,7 @@ from strata_core.util.errors import InputError, quoted
 
 @dataclass(frozen=True, eq=False)
 class QuantType:
-    """There is one of each."""
+    """A GGUF weight type and the size of its blocks. Each has one instance, so types compare by identity."""
 
     name: str
     id: int  # the number that stands for it in a file
@@ -61,7 +61,7 @@ TYPES: dict[str, QuantType] = {
     )
 }
 
-# Also those that no kernel decodes, so that a refusal can name them and a file that holds them can be measured.
+# This adds the types that no kernel decodes, so that an error can name them and their tensors can be measured.
 KNOWN_BY_ID: dict[int, QuantType] = {
     type.id: type
     for type in (
@@ -78,7 +78,7 @@ KNOWN_BY_ID: dict[int, QuantType] = {
 
 
 def quant_type(name: str | Enum | QuantType) -> QuantType:
-    """Look a type up by its name, in either case, or by its member of `gguf.GGMLQuantizationType`."""
+    """Looks a type up by its name, in either case, or by its member of `gguf.GGMLQuantizationType`."""
     key = name.name if isinstance(name, Enum | QuantType) else name
     if not isinstance(key, str) or key.upper() not in TYPES:
         raise InputError(f"the quant type {quoted(key)} is not supported; choose from {', '.join(TYPES)}")

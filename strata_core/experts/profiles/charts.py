@@ -1,4 +1,4 @@
-"""Draws hits against the cache's size, in text and in SVG."""
+"""Draws the hit rate against the cache's size, in text and in SVG."""
 
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -17,7 +17,7 @@ _LINES = (
 
 
 def text_chart(points: Sequence[Point]) -> Iterator[str]:
-    """A bar for each size. It is ASCII, which any terminal shows."""
+    """Yields the lines of a chart with a bar for each size. It is ASCII, which any terminal shows."""
     labels = [format_size(point.nbytes) for point in points]
     margin = max(map(len, labels))
     for label, point in zip(labels, points, strict=True):
@@ -31,7 +31,7 @@ def text_chart(points: Sequence[Point]) -> Iterator[str]:
 
 
 def svg_chart(points: Sequence[Point], suggestion: Point, title: str) -> str:
-    """The last point is the largest."""
+    """Returns the hit-rate curves as SVG. The last point must be the largest cache."""
 
     def x(nbytes: float) -> str:
         return f"{_LEFT + _WIDTH * nbytes / points[-1].nbytes:.1f}"

@@ -1,4 +1,4 @@
-"""Hits against the cache's size, for LRU, our policy and the best possible, and the size that they suggest."""
+"""Computes the hit rate against the cache's size for LRU, our policy and Belady's optimum, and suggests a size."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ def require_slots(slots: int, least: int) -> None:
 
 
 class Curve:
-    """Of a profile's last `tokens`."""
+    """The hit rates at each cache size, from a replay of a profile's last `tokens` tokens."""
 
     def __init__(self, profile: Profile, tokens: int) -> None:
         if profile.experts > MAX_EXPERTS:  # the format holds more than the kernel that replays it
@@ -50,7 +50,7 @@ class Curve:
         self.uses_per_token = whole.uses / whole.tokens
 
     def sizes(self, asked: Iterable[int] | None) -> list[int]:
-        """In slots, rising, and ending with every expert."""
+        """Returns the cache sizes to replay, in slots and in rising order. The last holds every expert."""
         given = usual_sizes(self.experts, self.least_slots) if asked is None else asked
         sizes = sorted({self.experts, *(min(slots, self.experts) for slots in given)})
         require_slots(sizes[0], self.least_slots)
@@ -69,5 +69,5 @@ class Curve:
 
 
 def suggested(points: Sequence[Point]) -> Point:
-    """The last point is of every expert."""
+    """Returns the smallest point with ENOUGH of the hit rate of the last, whose cache holds every expert."""
     return next(point for point in points if point.policy >= ENOUGH * points[-1].policy)

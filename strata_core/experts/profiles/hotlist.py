@@ -33,7 +33,7 @@ def encode_hotlist(profile: Profile) -> bytes:
 
 
 def has_hotlist_title(start: bytes) -> bool:
-    """`start` is a file's first bytes, so may end inside a character. Dropping what is not ASCII suits any encoding."""
+    """Checks a file's first bytes for the title. Only ASCII is kept, which suits any encoding or a cut character."""
     return bool(_VERSION.match(start.replace(b"\0", b"").decode("ascii", "ignore").lstrip()))
 
 
@@ -42,12 +42,12 @@ def describe(experts: ExpertSet) -> str:
 
 
 def layer_counts(experts: ExpertSet) -> tuple[int, int]:
-    """Other programs' files may count a model's dense layers, or leave them out."""
+    """Returns the number of layers without and with the dense ones, since other programs' files may give either."""
     return len(experts.layers), max(experts.layers) + 1
 
 
 def hotlist_pairs(data: bytes, name: str, experts: ExpertSet) -> Iterator[tuple[int, int]]:
-    """In the file's order, which is ds4's order of loading, and without the rows that have no hits."""
+    """Yields (layer, expert) for each row that has hits, in the file's order, which is ds4's order of loading."""
     text = decode_text(data, name)
     if text.count("\n") > _MAX_LINES:
         raise InputError(f"{name} is not a profile or a hotlist: it has more than {_MAX_LINES:,} lines")

@@ -1,4 +1,4 @@
-"""Counts the misses of our own policy. It runs the CPU's kernel, which is some tens of times faster than its model."""
+"""Replays routing through our policy with the CPU's kernel, which is some tens of times faster than `PolicyModel`."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,10 @@ from strata_core.runtime.registry import open_backend
 
 
 def policy_misses(ids: NDArray[np.integer], experts: int, slots: int, window: int = 1, lru: bool = False) -> int:
-    """Of one pool that starts empty. `ids` is [layers, tokens, choices], and no window may outnumber the slots."""
+    """Counts the misses of one pool that starts empty.
+
+    `ids` is [layers, tokens, choices]. `window` is the tokens in a decode batch, whose experts must fit in the slots.
+    """
     layers, tokens, choices = ids.shape
     pairs = window * choices
     with open_backend("cpu") as backend:

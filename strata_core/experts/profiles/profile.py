@@ -31,21 +31,21 @@ _HEADER = struct.Struct(f"<{len(MAGIC)}s7I")
 class Profile:
     model: str
     top_k: int
-    layers: NDArray[np.int64]  # the model's own numbers, rising; the other arrays have a row for each
+    layers: NDArray[np.int64]  # layer indices in the model, rising; the other arrays have a row for each
     expert_bytes: NDArray[np.int64]  # [layers]
     tokens: NDArray[np.int64]  # [layers]: all that were routed
-    prompt_tokens: NDArray[np.int64]  # [layers]: those of them that were read as a prompt
+    prompt_tokens: NDArray[np.int64]  # [layers]: those of them that were prefilled
     hits: NDArray[np.int64]  # [layers, experts]: how often each was chosen
     weights: NDArray[np.float64]  # [layers, experts]: the sum of its routing weights
     recent: NDArray[np.int16]  # [layers, kept tokens, choices]: the last tokens' experts, padded with -1
 
     @property
     def experts(self) -> int:
-        """In each layer."""
+        """The number of experts in each layer."""
         return int(self.hits.shape[1])
 
     def rows(self) -> list[tuple[int, int, int, float]]:
-        """(layer, expert, hits, weight) of every expert: by hits, then weight, then layer and expert."""
+        """Returns (layer, expert, hits, weight) for every expert: by hits, then weight, then layer and expert."""
         order = np.lexsort((-self.weights.ravel(), -self.hits.ravel()))
         columns = self.layers[order // self.experts], order % self.experts, self.hits.flat[order]
         return list(zip(*(column.tolist() for column in (*columns, self.weights.flat[order])), strict=True))
@@ -74,7 +74,7 @@ def encode_profile(profile: Profile) -> bytes:
 
 
 def decode_profile(data: bytes, name: str) -> Profile:
-    """`name` is the file's, quoted, for messages."""
+    """Parses and validates a profile's bytes. `name` is the file's quoted name, for error messages."""
 
     def damaged(cause: str) -> InputError:
         return InputError(f"the profile {name} is damaged: {cause}")

@@ -18,7 +18,7 @@ _BLOCK = 1 << 16
 
 
 def _first_bytes(path: str) -> bytes:
-    """Nothing, unless it is an ordinary file that can be read."""
+    """Returns the start of a file, or no bytes unless it is a regular file that can be read."""
     with suppress(OSError, ValueError):
         if expanded(path).is_file():
             with expanded(path).open("rb") as file:
@@ -43,7 +43,7 @@ def _contents(name: str) -> bytes:
 
 
 def saved_profile(path: str) -> profile.Profile | None:
-    """None for what is none of the three, and so may be a model. The other two are refused."""
+    """Reads our profile, and refuses a hotlist or a Strata profile. Any other file may be a model, and gives None."""
     start = _first_bytes(path)
     if start.startswith(_STRATA_MAGIC) or hotlist.has_hotlist_title(start):
         raise InputError(f"{path!r} only ranks experts, so has no tokens to replay; it is for --warm-from")
@@ -51,7 +51,7 @@ def saved_profile(path: str) -> profile.Profile | None:
 
 
 def read_ranking(path: str | os.PathLike[str], experts: ExpertSet) -> list[tuple[int, int]]:
-    """(layer, expert), hottest first, with no repeats. Experts that were never chosen are left out."""
+    """Returns (layer, expert) pairs, hottest first, with no repeats. Experts that were never chosen are left out."""
     data, name = _contents(checked_name(path)), repr(os.fspath(path))
     pairs: Iterable[tuple[int, int]]
     if data.startswith(profile.MAGIC):

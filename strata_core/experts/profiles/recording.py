@@ -26,7 +26,7 @@ _ADVICE = "To fill the cache from a file, use --warm-from (warm_from= in Python)
 
 
 def _padded(ids: NDArray[np.int16], tokens: int, choices: int) -> NDArray[np.int16]:
-    """The last `tokens` rows, with -1 before them and to their right."""
+    """Returns the last `tokens` rows, padded with -1 before them and to their right."""
     last, padded = ids[max(len(ids) - tokens, 0) :], np.full((tokens, choices), -1, np.int16)
     padded[tokens - len(last) :, : last.shape[1]] = last
     return padded
@@ -68,7 +68,7 @@ class _Layer:
 
 
 class _Routing:
-    """All of a recording but its end. It holds nothing of the model, whose file could then not be unmapped."""
+    """A recording's data, for its finalizer. It holds nothing of the model, whose file could then not be unmapped."""
 
     def __init__(self, experts: ExpertSet, model_name: str) -> None:
         self.lock, self.process = threading.Lock(), os.getpid()
@@ -99,7 +99,7 @@ _Outputs = list[tuple[Target, Callable[[Profile], bytes]]]
 
 
 def _write(routing: _Routing, outputs: _Outputs) -> None:
-    """A run that routed nothing, such as one that failed to load, leaves an earlier run's files alone."""
+    """Writes the output files. A run that routed nothing, as after a failed load, leaves earlier files alone."""
     if routing.process != os.getpid() or not outputs or not (profile := routing.profile()).hits.any():
         return
     failures = []
@@ -120,7 +120,7 @@ def _write_unasked(routing: _Routing, outputs: _Outputs) -> None:
 
 
 class Recording:
-    """Its files are written at `close`, or else when it is collected or the interpreter exits."""
+    """A run's routing. Its files are written at `close`, or else when it is collected or the interpreter exits."""
 
     def __init__(
         self,
@@ -144,17 +144,17 @@ class Recording:
         self._unclosed = weakref.finalize(self, _write_unasked, self._routing, self._outputs)
 
     def add(self, layer: int, ids: NDArray[np.int32], weights: NDArray[np.float32], is_prefill: bool) -> None:
-        """One layer's part of a step: [tokens, k] each, which are copied. An id of -1 is padding."""
-        if ids.size and layer in self._routing.layers:  # a block that drafts is no part of a profile
+        """Records one layer's routing in a step. It copies both [tokens, k] arrays. An id of -1 is padding."""
+        if ids.size and layer in self._routing.layers:  # the MTP layer is no part of a profile
             with self._routing.lock:
                 self._routing.layers[layer].add(ids, weights, is_prefill)
 
     def profile(self) -> Profile:
-        """Of all that has been added so far."""
+        """Returns the profile of all that has been added so far."""
         return self._routing.profile()
 
     def close(self) -> None:
-        """Write the files, the first time that it is called. It raises if one cannot be written."""
+        """Writes the files on the first call, and raises if one cannot be written."""
         if self._unclosed.detach():
             _write(self._routing, self._outputs)
 
@@ -162,6 +162,6 @@ class Recording:
 def requested_recording(
     experts: ExpertSet, model_name: str, profile: str | os.PathLike[str] | None
 ) -> Recording | None:
-    """None unless `profile` or one of HOTLIST_VARIABLES names a file."""
+    """Returns a recording if `profile` or one of HOTLIST_VARIABLES names a file, or else None."""
     hotlist = next(filter(str.strip, (os.environ.get(variable, "") for variable in HOTLIST_VARIABLES)), None)
     return None if profile is None and hotlist is None else Recording(experts, model_name, profile, hotlist)

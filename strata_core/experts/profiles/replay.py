@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 
 class Replay:
-    """`ids` is [layers, tokens, choices], padded with -1. A use is one expert in one visit; they go in order."""
+    """The uses in `ids`, [layers, tokens, choices] padded with -1, in order. A use is one expert in one visit."""
 
     def __init__(self, ids: NDArray[np.int16], experts: int) -> None:
         self.layers, self.tokens, _ = ids.shape
@@ -30,7 +30,7 @@ class Replay:
         self._next[order[:-1][again]] = order[1:][again]
 
     def lru_misses(self, slots: int) -> int:
-        """Of experts last used in the same visit, the lowest id goes first."""
+        """Counts the misses under LRU. Among experts last used in the same visit, the lowest id is evicted first."""
         due, following = bytearray(self.uses + 1), self._next.data  # a resident is marked at its next use
         misses = oldest = 0
         for start, stop in pairwise(self._edges):
@@ -47,7 +47,7 @@ class Replay:
         return misses
 
     def fewest_misses(self, slots: int) -> int:
-        """Belady's rule, which no policy can beat: evict the expert whose next use is furthest off."""
+        """Counts the misses under Belady's optimal policy, which evicts the expert whose next use is furthest off."""
         due, following, never = bytearray(self.uses), self._next.data, self.uses  # a resident is marked at its next use
         misses = furthest = 0
         for start, stop in pairwise(self._edges):
