@@ -36,7 +36,22 @@ HYBRID = SHARED | {
     "linear_num_value_heads": 6,
     "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
 }
+DENSE = {key: value for key, value in SHARED.items() if key != "num_experts_per_tok"}
+DENSE |= {"num_hidden_layers": 2, "intermediate_size": 96}
+# IDS reach past the original context. Of a head's 32 frequencies, 3 are kept, 4 are blended and the rest are divided.
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 MODELS = {
+    "llama": ("Llama", DENSE),
+    "llama3": ("Llama", DENSE | {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
+    "llama-biases": ("Llama", DENSE | {"attention_bias": True, "mlp_bias": True}),
+    "mixtral": ("Mixtral", SHARED | {"num_hidden_layers": 2, "num_local_experts": 8, "intermediate_size": 32}),
     "qwen3moe": (
         "Qwen3Moe",
         SHARED | {"num_hidden_layers": 2, "num_experts": 8, "moe_intermediate_size": 32, "norm_topk_prob": True},
@@ -83,25 +98,27 @@ def seeded_model(family, options, seed=0):
             parameter.add_(torch.randn_like(parameter), alpha=2 if name.endswith("sinks") else 0.3)
         else:
             inputs = parameter.shape[-2 if family == "GptOss" and parameter.ndim == 3 else -1]
-            parameter.normal_(0, 1 if "embed" in name else inputs**-0.5)
+            # A tied embedding is scaled as the head that it also is, or each token would only predict itself.
+            is_table = "embed" in name and not options.get("tie_word_embeddings")
+            parameter.normal_(0, 1 if is_table else inputs**-0.5)
     return model
 
 
-def routed_logits(name, routing):
-    """The logits of one of MODELS for IDS, and its routers', when it takes the experts in `routing`: [layers, T, k]."""
+def routed_logits(name, routing, ids=IDS):
+    """The logits of one of MODELS for `ids`, and its routers', with the experts in `routing`: [layers, T, k]."""
     import torch
 
     router_logits = []
 
     def choose(scores, k, dim):
         chosen = torch.tensor(routing[len(router_logits)])
-        logits = scores if name == "gpt-oss" else scores.log()  # Qwen ranks probabilities
+        logits = scores if name == "gpt-oss" else scores.log()  # the others rank probabilities
         router_logits.append((logits - logits.mean(dim, keepdim=True)).numpy())
         return scores.gather(dim, chosen), chosen
 
     model = seeded_model(*MODELS[name])
     with mock.patch("torch.topk", choose):  # only the routers call it
-        return model(torch.tensor(IDS)[None]).logits[0].numpy(), np.array(router_logits)
+        return model(torch.tensor(ids)[None]).logits[0].numpy(), np.array(router_logits)
 
 
 def add_drafting_block(model, options, checkpoint):
@@ -146,12 +163,27 @@ def add_drafting_block(model, options, checkpoint):
     return model.lm_head(output).numpy()
 
 
+def set_no_vocabulary(conversion):
+    conversion._set_vocab_none()
+    conversion.gguf_writer.add_vocab_size(SHARED["vocab_size"])
+
+
+def set_decimal_vocabulary(conversion):
+    """Each token's text is its id, so a test can read the ids that `generate` chose. No token ends the text."""
+    writer, ids = conversion.gguf_writer, range(SHARED["vocab_size"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([str(token) for token in ids])
+    writer.add_token_merges([f"{token // 10} {token % 10}" for token in ids[10:]])
+    writer.add_chat_template("{{ messages[-1].content }}")
+
+
 def convert(checkpoint, path, kind, drafts=False):
     import gguf
     from conversion import get_model_class
 
     converter = get_model_class(json.loads((checkpoint / "config.json").read_text())["architectures"][0])
-    converter.set_vocab = lambda self: (self._set_vocab_none(), self.gguf_writer.add_vocab_size(SHARED["vocab_size"]))
+    converter.set_vocab = set_decimal_vocabulary if converter.model_arch == gguf.MODEL_ARCH.LLAMA else set_no_vocabulary
     converter.no_mtp = not drafts
     conversion = converter(checkpoint, gguf.LlamaFileType[kind], path, eager=True)
     if drafts:  # by the names that the converter knows, or llama.cpp would not take the file
