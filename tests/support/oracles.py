@@ -19,11 +19,17 @@ def import_oracle(name):
     return importlib.import_module(name) if is_required("torch") else pytest.importorskip(name)
 
 
-def converted_models(tmp_path_factory):
-    """The folder that make_oracles.py fills, once for all the workers of a run."""
+def llama_source():
+    """The folder that holds llama.cpp's converter."""
     llama = os.environ.get("STRATA_TEST_LLAMA")
     if not (llama and find_spec("transformers")):
         (pytest.fail if is_required("llama") else pytest.skip)("it needs Transformers, and .ci/install-llama")
+    return Path(llama)
+
+
+def converted_models(tmp_path_factory):
+    """The folder that make_oracles.py fills, once for all the workers of a run."""
+    llama = llama_source()
     own = tmp_path_factory.getbasetemp()
     folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "converted"
     folder.mkdir(exist_ok=True)
