@@ -22,13 +22,13 @@ OURS = "Strata Core"
 
 def seconds(model: Engine, ids: list[int], prompt: int) -> tuple[float, float]:
     context = model.emptied()
-    context.prompt(ids[:prompt])  # to warm up, as llama_cpu.cpp does
-    context.window(ids[prompt : prompt + 1])
+    context.prefill(ids[:prompt])  # to warm up, as llama_cpu.cpp does
+    context.decode(ids[prompt : prompt + 1])
     context, start = model.emptied(), time.perf_counter()
-    context.prompt(ids[:prompt])
+    context.prefill(ids[:prompt])
     prompted = time.perf_counter()
     for token in ids[prompt:]:
-        context.window([token])
+        context.decode([token])
     return prompted - start, time.perf_counter() - prompted
 
 

@@ -27,7 +27,7 @@ from strata_core.convert import default_model
 from strata_core.engine.sampler import Sampling
 from strata_core.experts.budget import parse_budget
 from strata_core.experts.host_cache import HostCache
-from strata_core.runtime.memory import available_host_bytes
+from strata_core.runtime.host_memory import available_bytes
 from strata_core.text.chat import chat_ids
 from strata_core.util.sizes import MIB, format_size
 from strata_core.weights.disk import Disk
@@ -125,7 +125,7 @@ def main() -> None:
         for name, arms in figures.items():
             print_row([name, *map(spread, arms)])
         if arguments.llama_source:
-            room, rates = available_host_bytes(), [llama_rate(file, arguments) for _ in range(arguments.rounds)]
+            room, rates = available_bytes(), [llama_rate(file, arguments) for _ in range(arguments.rounds)]
             print(f"\nllama.cpp, with {format_size(room)} of RAM to use: {spread(rates)} tokens a second")
 
 

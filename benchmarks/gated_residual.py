@@ -11,7 +11,6 @@ from strata_core import ops
 from strata_core.api.gated_residual import GatedWeights, gated_products
 from strata_core.nn.weights import Weight
 from strata_core.runtime.backend import Backend
-from strata_core.runtime.command_list import Step
 from strata_core.runtime.registry import open_backend
 from strata_core.weights.reference import random_blocks
 from strata_core.weights.types import TYPES

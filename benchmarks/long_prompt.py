@@ -72,7 +72,7 @@ def main() -> None:
                 start = time.perf_counter()
                 norms = sum(float(experts(layer, x, ids[layer], weights).norm()) for layer in range(layers))
                 rate, stats = tokens / (time.perf_counter() - start), experts.stats
-                figures = slots, experts._routed.plan.chunk, stats.hits, stats.misses, round(rate)
+                figures = slots, experts._memory.plan.chunk, stats.hits, stats.misses, round(rate)
             print_row([*(f"{figure:,}" for figure in figures), f"{norms:.6g}"])
     del ballast
 

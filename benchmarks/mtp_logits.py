@@ -28,7 +28,7 @@ def main() -> None:
         context, rows = model.emptied(), []
         for token in ids[:read]:
             rows.append(context.draft([token]).copy())
-            context.window([token])
+            context.decode([token])
         rows += [context.draft(ids[read : end + 1]).copy() for end in range(read, len(ids))]
     with tempfile.TemporaryDirectory() as scratch:
         driver = LlamaBuild.from_arguments(arguments).compile("llama_mtp.cpp", Path(scratch))

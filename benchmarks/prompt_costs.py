@@ -21,7 +21,7 @@ SHORT = 158
 
 
 def read(model: Engine, tokens: int) -> None:
-    model.emptied().prompt([token % model.network.vocabulary for token in range(tokens)])
+    model.emptied().prefill([token % model.network.vocabulary for token in range(tokens)])
 
 
 def refill_milliseconds(model: Engine, tokens: int) -> float:
@@ -29,11 +29,11 @@ def refill_milliseconds(model: Engine, tokens: int) -> float:
     for _ in range(3):
         context = model.emptied()
         for token in range(96):  # only slots that decoding has used are refilled
-            context.window([token])
+            context.decode([token])
         read(model, tokens)
-        cache, start = model.network.routed.cache, perf_counter()
-        cache.end_loans()
-        cache.main.synchronise()
+        cache, start = model.runner.executor.experts.cache, perf_counter()
+        cache.refill()
+        cache.queues.main.synchronise()
         times.append(1e3 * (perf_counter() - start))
     return median(times)
 

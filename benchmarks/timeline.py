@@ -57,9 +57,9 @@ def main() -> None:
     arguments = parser.parse_args()
     with engine_of(strata.load(arguments.model, "cuda", arguments.expert_cache, max_context=4096)) as model:
         context = model.emptied()
-        context.prompt(list(range(OPENING)))
+        context.prefill(list(range(OPENING)))
         for _ in range(SETTLING):
-            context.window([context.length])
+            context.decode([context.length])
         with (
             mock.patch.object(
                 OffloadPolicy, "saw_decode", autospec=True, side_effect=OffloadPolicy.saw_decode
@@ -68,7 +68,7 @@ def main() -> None:
         ):
             before = model.stats
             for _ in range(TOKENS):
-                context.window([context.length])
+                context.decode([context.length])
             misses = (model.stats - before).misses
         with tempfile.TemporaryDirectory() as scratch:
             profiler.export_chrome_trace(str(trace := Path(scratch, "trace.json")))

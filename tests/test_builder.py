@@ -219,11 +219,11 @@ def test_sources_edited_after_the_start_are_not_cached_under_the_old_key(toolcha
 def test_a_verdict_lasts_as_long_as_the_libraries_that_it_judged(toolchain, monkeypatch):
     def checked():
         checks = []
-        monkeypatch.setattr(self_check, "product_error", lambda *_, **__: checks.append("product") or 0)
+        monkeypatch.setattr(self_check, "matmul_error", lambda *_, **__: checks.append("product") or 0)
         monkeypatch.setattr(self_check, "attention_error", lambda _: checks.append("attention") or 0)
         backend = SimpleNamespace(builder=Builder(toolchain), device=SimpleNamespace(name="a device"))
         backend.builder.build(UNITS)
-        assert not self_check.needs_portable_product(backend, TYPES["Q4_K"], "portable")
+        assert not self_check.needs_portable_gemv(backend, TYPES["Q4_K"], "portable")
         assert self_check.tiles_are_right(backend, TYPES["Q4_K"])
         return checks
 

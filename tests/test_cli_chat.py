@@ -16,7 +16,7 @@ import pytest
 import strata_core as strata
 from strata_core.api.model import engine_of
 from strata_core.cli.main import main
-from strata_core.engine.sequence import Context
+from strata_core.engine.sequence import Sequence
 from strata_core.runtime.backend import Backend
 from strata_core.text.terminal import printable
 from support.tiny_models import write_model
@@ -114,8 +114,8 @@ def test_ctrl_c_before_the_first_token_withdraws_the_message(path, monkeypatch, 
             raise KeyboardInterrupt
         return logits
 
-    read = Context.prompt
-    monkeypatch.setattr(Context, "prompt", interrupted)
+    read = Sequence.prompt
+    monkeypatch.setattr(Sequence, "prompt", interrupted)
     assert answers(b"A\nX\n\nB\n") == answers(b"A\nB\n") != answers(b"A\n")
 
 

@@ -148,6 +148,6 @@ def test_the_number_of_threads_changes_no_bit(tmp_path, monkeypatch, rng):
     for threads in (1, 2, 7):
         monkeypatch.setenv("STRATA_THREADS", str(threads))
         with strata.load(path, "cpu", "50%", max_context=301) as model:
-            results.append(np.vstack([model.logits(ids), engine_of(model).context.window([1])]))
+            results.append(np.vstack([model.logits(ids), engine_of(model).sequence.decode([1])]))
     assert np.isfinite(results[0]).all()
     assert all(np.array_equal(result, results[0]) for result in results[1:])

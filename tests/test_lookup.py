@@ -4,7 +4,7 @@ import pytest
 
 import strata_core as strata
 from strata_core.cli.main import main
-from strata_core.engine.lookup import Lookup
+from strata_core.engine.drafters import LookupDrafter
 from support.tiny_models import write_model
 
 
@@ -21,12 +21,12 @@ from support.tiny_models import write_model
     ],
 )
 def test_a_guess_follows_the_latest_match_and_grows_with_it(history, most, guessed):
-    assert Lookup(history).guess(most) == guessed
-    lookup = Lookup(growing := [])
+    assert LookupDrafter(history).draft(most) == guessed
+    lookup = LookupDrafter(growing := [])
     for token in history:
-        lookup.guess(most)
+        lookup.draft(most)
         growing.append(token)
-    assert lookup.guess(most) == guessed
+    assert lookup.draft(most) == guessed
 
 
 def test_the_command_says_the_same_with_it_up_to_the_contexts_end(tmp_path, capsys):

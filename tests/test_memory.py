@@ -15,7 +15,7 @@ import strata_core as strata
 from strata_core.runtime import memory as module
 from strata_core.runtime.interface import Device
 from strata_core.runtime.memory import Memory
-from strata_core.weights.gguf_file import ModelFile, Shard, FileTensor
+from strata_core.weights.gguf_file import FileTensor, ModelFile, Shard
 from support.tiny_models import write_experts, write_model
 
 GIB = 1 << 30

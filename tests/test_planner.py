@@ -154,7 +154,7 @@ def test_a_long_prompt_runs_in_the_work_space_of_one_chunk(tmp_path):
     )
     with strata.load(path, "cpu", 8, 32768, prefill=2048) as model:
         taken = engine_of(model).backend.memory.taken()
-        assert np.isfinite(engine_of(model).context.prompt([token % 256 for token in range(32768)])).all()
+        assert np.isfinite(engine_of(model).sequence.prefill([token % 256 for token in range(32768)])).all()
         assert engine_of(model).backend.memory.taken() == taken
     with strata.load(path, "cpu", 8, 2048, prefill=2048) as model:
         assert engine_of(model).backend.memory.taken()["work space"] == taken["work space"]

@@ -18,7 +18,7 @@ from strata_core.cli.main import main
 from strata_core.runtime.backend import Backend
 from strata_core.runtime.interface import Implementation, operations
 from strata_core.runtime.registry import choose_device, open_backend, plugin_names
-from strata_core.runtime.self_check import TOLERANCE, product_error
+from strata_core.runtime.self_check import TOLERANCE, matmul_error
 from strata_core.weights.types import TYPES
 
 WEIGHTS, X = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((7, 45), (3, 45)))
@@ -125,7 +125,7 @@ def test_a_verdict_is_remembered_for_the_build_and_the_device(tmp_path, monkeypa
         caplog.clear()
         with Backend(faulty, replace(real.device, name=device_name), real.settings) as backend:
             backend.prepare([kind])
-            assert product_error(backend, kind) < TOLERANCE
+            assert matmul_error(backend, kind) < TOLERANCE
         assert "the portable one is used" in caplog.text
         return len(calls)
 

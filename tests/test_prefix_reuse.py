@@ -6,7 +6,7 @@ import pytest
 import strata_core as strata
 from strata_core.api.model import engine_of
 from strata_core.engine.sampler import Sampler, Sampling
-from strata_core.engine.sequence import Context
+from strata_core.engine.sequence import Sequence
 from strata_core.experts.runner import RoutedExperts
 from support.tiny_models import write_model
 
@@ -28,13 +28,13 @@ def model(path, backend_name, monkeypatch):
 @pytest.fixture
 def reads(monkeypatch):
     """(position, tokens, is_prefill) of each step."""
-    steps, run = [], Context._run
+    steps, run = [], Sequence._run
 
     def recorded(self, ids, is_prefill, predicted):
         steps.append((self.length, len(ids), is_prefill))
         return run(self, ids, is_prefill, predicted)
 
-    monkeypatch.setattr(Context, "_run", recorded)
+    monkeypatch.setattr(Sequence, "_run", recorded)
     return steps
 
 
@@ -72,9 +72,9 @@ def test_generated_tokens_are_read_again_as_a_prompt(model, reads):
 
 def test_a_prompt_after_a_window_is_not_reused(model):
     context = engine_of(model).emptied()
-    context.prompt(PROMPT[:5])
-    context.window(PROMPT[5:6])
-    context.prompt(PROMPT[5:])
+    context.prefill(PROMPT[:5])
+    context.decode(PROMPT[5:6])
+    context.prefill(PROMPT[5:])
     assert context.reusable(PROMPT) == 5
 
 
@@ -82,7 +82,7 @@ def test_logits_start_from_an_empty_context_and_a_refusal_keeps_it(model, reads)
     list(model.generate(PROMPT, 1))
     with pytest.raises(strata.StrataError, match="overflow"):
         model.generate(OTHER, 64)
-    assert engine_of(model).context.reusable(PROMPT) == 29
+    assert engine_of(model).sequence.reusable(PROMPT) == 29
     model.logits(PROMPT)
     assert reads[-2:] == [(0, 16, True), (16, 14, True)]
 

@@ -47,7 +47,7 @@ def test_our_policys_figure_is_what_the_engine_gets_token_by_token(profile, mode
         with strata.load(model, "cpu", size["slots"]) as loaded:
             ids, context = loaded.tokenize(TEXT), engine_of(loaded).emptied()
             for token in ids:
-                context.window([token])
+                context.decode([token])
             assert size["policy"] == pytest.approx(loaded.stats.hit_rate)
         assert (report["tokens"], size["bytes"]) == (len(ids), size["slots"] * 3 * 256 * 272)
 

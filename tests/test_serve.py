@@ -15,7 +15,7 @@ import pytest
 
 import strata_core as strata
 from strata_core.api.model import engine_of
-from strata_core.engine.sequence import Context
+from strata_core.engine.sequence import Sequence
 from strata_core.serve.access import Access, base_url, listen
 from strata_core.serve.server import Server
 from strata_core.serve.stops import StopFilter
@@ -112,7 +112,7 @@ def serve(path, tmp_path):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds the model in its first step until it is opened, and lists the tokens of every step."""
-    gate, run = SimpleNamespace(reached=threading.Event(), opened=threading.Event(), steps=[]), Context._run
+    gate, run = SimpleNamespace(reached=threading.Event(), opened=threading.Event(), steps=[]), Sequence._run
 
     def held(context, ids, *others):
         gate.steps.append(list(ids))
@@ -120,7 +120,7 @@ def gate(monkeypatch):
         assert gate.opened.wait(60)
         return run(context, ids, *others)
 
-    monkeypatch.setattr(Context, "_run", held)
+    monkeypatch.setattr(Sequence, "_run", held)
     yield gate
     gate.opened.set()
 
@@ -254,7 +254,7 @@ def test_the_queue_is_bounded_and_ordered_and_a_client_that_leaves_is_dropped(se
 
 
 def test_a_stream_arrives_as_it_is_made_and_closing_it_stops_the_model(served, monkeypatch):
-    left, windows, window = threading.Event(), [], Context.window
+    left, windows, window = threading.Event(), [], Sequence.window
 
     def held(context, ids):
         windows.append(ids)
@@ -262,7 +262,7 @@ def test_a_stream_arrives_as_it_is_made_and_closing_it_stops_the_model(served, m
         return window(context, ids)
 
     monkeypatch.setattr("strata_core.engine.sampler.Sampler.pick", lambda *_: ord("a"))
-    monkeypatch.setattr(Context, "window", held)
+    monkeypatch.setattr(Sequence, "window", held)
     with served.complete(max_tokens=200, stream=True) as stream:
         assert next(stream).choices[0].text == "a"
     served.until(0, 0)
@@ -276,7 +276,7 @@ def test_a_failure_of_the_device_reaches_the_client_and_the_server_goes_on(serve
         raise BackendError("the device was lost")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Context, "window", fail)
+        patch.setattr(Sequence, "window", fail)
         with pytest.raises(openai.InternalServerError, match="device was lost"):
             served.complete()
         with pytest.raises(openai.APIError, match="device was lost"):

@@ -29,6 +29,7 @@ _DEFAULT_NAMES: dict[type, str] = {ops.Gemv: "simd"}
 
 class CpuPlugin(Plugin):
     name = "cpu"
+    interface_version = 2
     implementations = (
         *(Implementation(operation, _DEFAULT_NAMES.get(operation, "host")) for operation in _OPERATIONS),
         Implementation(ops.Gemv, "portable"),

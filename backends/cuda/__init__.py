@@ -7,6 +7,7 @@ from strata_cuda import compiler, probe
 
 class CudaPlugin(Plugin):
     name = "cuda"
+    interface_version = 2
     implementations = GPU_IMPLEMENTATIONS
     is_asynchronous = True
 

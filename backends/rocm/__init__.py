@@ -7,6 +7,7 @@ from strata_rocm import compiler, probe
 
 class RocmPlugin(Plugin):
     name = "rocm"
+    interface_version = 2
     implementations = GPU_IMPLEMENTATIONS
     is_asynchronous = True
 

@@ -9,6 +9,7 @@ from strata_sycl import compiler, probe
 
 class SyclPlugin(Plugin):
     name = "sycl"
+    interface_version = 2
     implementations = GPU_IMPLEMENTATIONS
     is_asynchronous = True
 

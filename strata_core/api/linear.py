@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from strata_core import nn

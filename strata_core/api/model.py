@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.engine.engine import DEFAULT_CONTEXT, DRAFTS, MAX_CONTEXT, Engine, checked_ids
-from strata_core.util.checks import checked_integer
 from strata_core.engine.request import parse_request
 from strata_core.engine.sampler import Sampling
 from strata_core.engine.scores import ScoreLog, requested_log, scored
-from strata_core.experts.history import PathName, open_history
+from strata_core.experts.profiles.history import PathName, open_history
 from strata_core.experts.stats import CacheStats
 from strata_core.models.architectures import read_network
 from strata_core.runtime.registry import open_backend
+from strata_core.util.checks import checked_integer
 from strata_core.util.errors import InputError, quoted
 from strata_core.weights.gguf_file import ModelFile
 

@@ -17,10 +17,10 @@ class Answer:
     ) -> None:
         self._model, self._tokenizer, self._limit, self._stats_before = model, tokenizer, limit, model.stats
         self._tokens = model.continuation(prompt, limit, sampling, tokenizer.stop_ids if tokenizer else frozenset())
-        self._reused = model.context.reusable(prompt)
+        self._reused = model.sequence.reusable(prompt)
         self._read = len(prompt) - self._reused
         self._steps: list[float] = []  # seconds: the first is the prefill, and each other decodes one token
-        self._drafts_before = model.guessed, model.accepted
+        self._drafts_before = model.drafted, model.accepted
         self.generated = 0
         self.pieces: list[str] = []  # shown so far
 
@@ -50,12 +50,12 @@ class Answer:
         reused = f", {self._reused:,} reused" if self._reused else ""
         speed = f" at {len(others) / sum(others):,.1f} tok/s" if others else ""
         guessed, accepted = (
-            self._model.guessed - self._drafts_before[0],
+            self._model.drafted - self._drafts_before[0],
             self._model.accepted - self._drafts_before[1],
         )
         drafts = f", with {accepted:,} of {guessed:,} guesses right" if guessed else ""
+        hits = f"; expert hits: {(self._model.stats - self._stats_before).hit_rate:.1%}"
         note(
             f"prompt: {self._read:,} at {self._read / first:,.1f} tok/s{reused}; "
-            f"generated: {self.generated:,}{speed}{drafts}; "
-            f"expert hits: {(self._model.stats - self._stats_before).hit_rate:.1%}"
+            f"generated: {self.generated:,}{speed}{drafts}{hits if self._model.network.experts else ''}"
         )

@@ -68,7 +68,7 @@ def execute(arguments: Namespace) -> None:
             "load_s": perf_counter() - start,
             "backend": model.backend.plugin.name,
             "device": model.backend.device.name,
-            "cache_bytes": model.network.routed.plan.cache.nbytes,
+            "cache_bytes": model.runner.plan.cache.nbytes,
             **run_workloads(model, names, arguments.decode_steps),
         }
     if arguments.json:

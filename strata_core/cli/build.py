@@ -9,6 +9,7 @@ from strata_core.cli.output import show_json, show_table
 from strata_core.models.architectures import ARCHITECTURES, read_network
 from strata_core.runtime.builder import BINDING, UNTYPED, Builder
 from strata_core.runtime.registry import load_plugin, open_backend
+from strata_core.runtime.self_check import build_and_check
 from strata_core.settings import tables
 from strata_core.settings.resolve import resolve
 from strata_core.util.errors import InputError
@@ -59,7 +60,7 @@ def execute(arguments: Namespace) -> None:
     if arguments.arch is None:
         with open_backend(arguments.backend, arguments.device) as backend:
             plugin, architecture = backend.plugin, backend.device.architecture
-            built = _report(backend.builder, units, lambda: backend.prepare(types))
+            built = _report(backend.builder, units, lambda: build_and_check(backend, types))
     else:
         architecture = tables.canonical(arguments.arch)
         if not (vendor := options.vendor(arguments)):

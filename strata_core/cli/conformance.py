@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from strata_core.api.experts import Experts
 from strata_core.engine.request import parse_request
 from strata_core.runtime.backend import Backend
-from strata_core.runtime.self_check import TOLERANCE, attention_error, product_error
+from strata_core.runtime.self_check import TOLERANCE, attention_error, matmul_error
 from strata_core.util.errors import BackendError
 from strata_core.util.writing import naming_failures
 from strata_core.weights.experts import ExpertLayer, ExpertMatrices, ExpertSet
@@ -83,9 +83,9 @@ def check(backend: Backend, types: list[QuantType]) -> Iterator[Result]:
         yield Result("build", False, str(failure))
         return
     for kind in types:
-        yield _judged(f"{kind.name} product", partial(product_error, backend, kind), TOLERANCE)
+        yield _judged(f"{kind.name} product", partial(matmul_error, backend, kind), TOLERANCE)
         if backend.has_tiles:
-            yield _judged(f"{kind.name} tiles", partial(product_error, backend, kind, tiled=True), TOLERANCE)
+            yield _judged(f"{kind.name} tiles", partial(matmul_error, backend, kind, tiled=True), TOLERANCE)
     if backend.has_tiles:
         yield _judged("attention tiles", partial(attention_error, backend), TOLERANCE)
     kind = TYPES["Q8_0"] if TYPES["Q8_0"] in types else types[0]

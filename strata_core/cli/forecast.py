@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from strata_core.api.experts import Experts
 from strata_core.cli import options
 from strata_core.engine.engine import DEFAULT_CONTEXT
+from strata_core.engine.expert_memory import ExpertMemory
+from strata_core.engine.model_memory import ModelMemory
 from strata_core.engine.request import parse_request
-from strata_core.engine.sequence import Context
 from strata_core.experts.budget import parse_budget
 from strata_core.models.architectures import read_network
 from strata_core.runtime.dry_run import dry_run_backend
-from strata_core.runtime.memory import available_host_bytes
+from strata_core.runtime.host_memory import available_bytes
 from strata_core.settings.tables import vendor_of
 from strata_core.util.errors import InputError
 from strata_core.util.sizes import format_size
@@ -52,13 +52,12 @@ def forecast(file: ModelFile, arguments: Namespace, whole_model: bool) -> dict[s
     architecture = arguments.arch or ("cpu" if arguments.vram is None else _USUAL_GPU)
     if arguments.arch and vendor_of(architecture) is None:
         raise InputError(f"no table knows the architecture {architecture!r:.60}")
-    ram, request = available_host_bytes() if arguments.ram is None else arguments.ram, options.memory_request(arguments)
+    ram, request = available_bytes() if arguments.ram is None else arguments.ram, options.memory_request(arguments)
     with dry_run_backend(architecture, arguments.vram, ram) as backend:
         if whole_model:
-            Context(backend, network := read_network(file), request, arguments.max_context)
-            plan = network.routed.plan
+            plan = ModelMemory(backend, read_network(file), request, arguments.max_context).plan
         else:
-            plan = Experts(backend, find_experts(file), request)._routed.plan
+            plan = ExpertMemory(backend, find_experts(file), request).plan
         return {
             "for": "load" if whole_model else "open_experts",
             "summary": plan.lines(),

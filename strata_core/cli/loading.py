@@ -7,13 +7,14 @@ from functools import cached_property
 from strata_core.cli.options import memory_request
 from strata_core.convert import default_model
 from strata_core.engine.engine import Engine
-from strata_core.experts.history import open_history
 from strata_core.experts.plan import plan_cache
+from strata_core.experts.profiles.history import open_history
 from strata_core.experts.profiles.recording import Recording
 from strata_core.models.architectures import read_network
 from strata_core.runtime.registry import open_backend
 from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.errors import InputError
+from strata_core.weights.experts import ExpertSet
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.hub import resolve_model
 
@@ -28,24 +29,33 @@ class PendingModel:
         self._backend = open_backend(*self._device) if arguments.model is None else None
         self.file = ModelFile(default_model() if arguments.model is None else resolve_model(arguments.model))
         self.network = read_network(self.file, draft)
-        self._history = open_history(self.file, self.network.experts, arguments.warm_from, arguments.expert_profile)
+        self._history = open_history(
+            self.file, self.network.profiled_experts, arguments.warm_from, arguments.expert_profile
+        )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.file.metadata)
 
+    @property
+    def experts(self) -> ExpertSet:
+        """The routed experts that a profile covers. A dense model is refused."""
+        return self.network.profiled_experts or self.network.weights.file_experts
+
     def record(self) -> Recording:
         """Returns a recording of the run's routing, and starts one even if no file is to hold it."""
-        recording = self._history.recording or Recording(self.network.experts, self.file.path.name)
+        recording = self._history.recording or Recording(self.experts, self.file.path.name)
         self._history = replace(self._history, recording=recording)
         return recording
 
     def load(self, max_context: int) -> Engine:
         with self.file:
             backend, budget = self._backend or open_backend(*self._device), self._request.expert_cache
-            if budget.unit != "auto":  # the cache is made last, so refuse one that is too small now
+            if (
+                budget.unit != "auto" and self.network.experts
+            ):  # the cache is made last, so refuse one that is too small now
                 plan_cache(self.network.experts, budget, backend.device.max_allocation)
-            return Engine(backend, self.file, self.network, self._request, max_context, self._history, self._draft)
+            return Engine(backend, self.network, self._request, max_context, self._history, self._draft)
 
 
 def require_context(tokens: int, max_context: int, purpose: str) -> None:

@@ -14,7 +14,7 @@ from strata_core.cli.loading import PendingModel
 from strata_core.cli.output import show, show_json, show_table
 from strata_core.engine.engine import checked_ids
 from strata_core.engine.scores import Score, read_scores, requested_log, scored
-from strata_core.engine.sequence import Context
+from strata_core.engine.sequence import Sequence
 from strata_core.util.errors import InputError, StrataError
 from strata_core.util.files import read_text
 from strata_core.util.progress import progress
@@ -34,12 +34,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_json(parser)
 
 
-def _scores(context: Context, chunk: list[int], first: int) -> list[Score]:
+def _scores(context: Sequence, chunk: list[int], first: int) -> list[Score]:
     """Scores each token after the middle one, a few rows of logits at a time. `first` is the chunk's position."""
     middle = len(chunk) // 2
-    context.prompt(chunk[:middle])
+    context.prefill(chunk[:middle])
     scores: list[Score] = []
-    for rows in context.scored_prompt(chunk[middle:-1]):
+    for rows in context.prefill_with_logits(chunk[middle:-1]):
         row = middle + len(scores)
         scores += scored(rows, chunk[row + 1 : row + 1 + len(rows)], first + row)
     return scores

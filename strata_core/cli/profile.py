@@ -72,7 +72,7 @@ def _text(arguments: Namespace) -> str | None:
 def _route(arguments: Namespace) -> Profile:
     text = _text(arguments)
     pending = PendingModel(arguments)
-    ids, experts = arguments.ids, pending.network.experts
+    ids, experts = arguments.ids, pending.experts
     if text is not None:
         ids = text_ids(arguments, pending, text)
     if not (ids := checked_ids(ids, pending.network.vocabulary)):
@@ -89,7 +89,7 @@ def _route(arguments: Namespace) -> Profile:
     with pending.load(len(ids)) as model, progress("routing", len(ids), "token") as bar:
         context = model.emptied()
         for first in range(0, len(ids), MAX_GEMV_TOKENS):
-            context.window(window := ids[first : first + MAX_GEMV_TOKENS], predicted=0)
+            context.decode(window := ids[first : first + MAX_GEMV_TOKENS], logit_rows=0)
             bar.update(len(window))
     return recording.profile()
 

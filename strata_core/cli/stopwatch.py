@@ -42,7 +42,7 @@ class Stopwatch:
 
     def read(self, ids: list[int]) -> int:
         """Prefills the ids, and returns the greedy next token."""
-        return int(self._context.prompt(ids)[0].argmax())
+        return int(self._context.prefill(ids)[0].argmax())
 
     def time_prompt(self, ids: list[int]) -> float:
         start = perf_counter()
@@ -52,12 +52,12 @@ class Stopwatch:
     def time_windows(self, windows: list[list[int]]) -> float:
         start = perf_counter()
         for ids in windows:
-            self._context.window(ids)[0].argmax()
+            self._context.decode(ids)[0].argmax()
         return perf_counter() - start
 
     def time_generation(self, token: int, steps: int) -> tuple[float, int]:
         """Decodes greedily from `token`, and returns the seconds taken and the last token chosen."""
         start = perf_counter()
         for _ in range(steps):
-            token = int(self._context.window([token])[0].argmax())
+            token = int(self._context.decode([token])[0].argmax())
         return perf_counter() - start, token

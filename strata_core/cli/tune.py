@@ -13,6 +13,7 @@ from time import perf_counter
 from strata_core.cli import options
 from strata_core.cli.output import note, show, show_json
 from strata_core.runtime.registry import choose_device, open_backend
+from strata_core.runtime.self_check import build_and_check
 from strata_core.settings import tables
 from strata_core.settings.resolve import resolve, tuned_path
 from strata_core.settings.tables import Row, Table
@@ -87,7 +88,7 @@ def execute(arguments: Namespace) -> None:
     note(f"tuning {plugin.name} on {device.name} ({device.architecture}) with the widths of {widths.name}")
     open_with, trials, is_complete = partial(open_backend, plugin.name, device.index), list[Trial](), True
     with open_with({}) as backend:
-        backend.prepare(widths.types)
+        build_and_check(backend, widths.types)
     start = perf_counter()
     with tempfile.TemporaryDirectory(prefix="strata-") as folder, _without_plans():
         search = Search(open_with, stand_in := Path(folder, "stand-in.gguf"), widths.types, arguments.seconds)

@@ -3,15 +3,10 @@
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from numbers import Integral
-from typing import Any, Self
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from typing import Self
 
 from strata_core.runtime.backend import Backend
-from strata_core.runtime.command_list import CommandCache
-from strata_core.util.errors import InputError, quoted
+from strata_core.util.errors import InputError
 
 
 class Handle:

@@ -1,7 +1,6 @@
 """Puts the weights that stay on the device there: everything but the routed experts and the embedding tables."""
 
 from collections.abc import Sequence
-
 from enum import Enum
 
 import numpy as np
@@ -9,13 +8,13 @@ from numpy.typing import ArrayLike
 
 from strata_core.nn.weights import Weight
 from strata_core.ops.tensor import Tensor
+from strata_core.runtime.memory import ALIGNMENT, Memory
 from strata_core.util.checks import checked_array
 from strata_core.util.errors import InputError
-from strata_core.weights.types import QuantType, quant_type
-from strata_core.runtime.memory import ALIGNMENT, Memory
 from strata_core.util.progress import progress
 from strata_core.util.sizes import MIB
 from strata_core.weights.disk import Disk
+from strata_core.weights.types import QuantType, quant_type
 
 _BATCH_BYTES = 256 * MIB  # drivers round each allocation up, by as much as 2 MiB, so weights share them
 _READ_BYTES = 32 * MIB  # from the disk at a time

@@ -24,7 +24,6 @@ class CausalConv(Operation):
     width: int
     head_size: int = MAX_DELTA_SIZE  # at most that. It divides the work, even if no head is normalised
     unit_heads: int = 0  # this many heads, from the first, are then scaled to a length of 1
-    adds: bool = False  # to `out`, rather than replacing it
     writes, reads_early = ("history", "out"), ("history", "position")
 
 

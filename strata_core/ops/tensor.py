@@ -67,7 +67,7 @@ class Tensor:
     The type is NumPy's, or for a weight matrix its GGUF type. A scratch tensor belongs to a `graph`.
     """
 
-    __slots__ = "buffer", "graph", "offset", "row_bytes", "rows", "row_shape", "type"
+    __slots__ = "buffer", "graph", "offset", "row_bytes", "row_shape", "rows", "type"
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from strata_core.ops import OPERATIONS, Gemm, Gemv, Operation, layout
 from strata_core.runtime.builder import BINDING, UNTYPED, Builder
-from strata_core.runtime.command_list import Fork, HostCallback, Join, CommandList
+from strata_core.runtime.command_list import CommandList, Fork, HostCallback, Join
 from strata_core.runtime.geometry import choose_geometry
 from strata_core.runtime.interface import Device, Implementation, Plugin, Runtime
 from strata_core.runtime.memory import Memory, device_errors

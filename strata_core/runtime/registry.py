@@ -10,7 +10,7 @@ from importlib.metadata import EntryPoint, entry_points
 from numbers import Integral
 
 from strata_core.runtime.backend import Backend
-from strata_core.runtime.interface import Device, Plugin
+from strata_core.runtime.interface import INTERFACE_VERSION, Device, Plugin
 from strata_core.settings.resolve import resolve
 from strata_core.settings.tunables import AUTO
 from strata_core.util.errors import BackendError, InputError, quoted
@@ -36,6 +36,10 @@ def load_plugin(name: str) -> Plugin:
         plugin: Plugin = points[name].load()
     except Exception as error:  # anyone's code: it must not bring down the other backends
         raise BackendError(f"the {name} backend failed to load: {error}") from error
+    if (version := getattr(plugin, "interface_version", 1)) != INTERFACE_VERSION:
+        raise BackendError(
+            f"the {name} backend is for version {version} of the plugin interface, not {INTERFACE_VERSION}"
+        )
     return plugin
 
 

@@ -45,7 +45,7 @@ class Generation:
         return checked_ids(prompt, self._model.network.vocabulary)
 
     def _checked_limit(self) -> int:
-        query, capacity, length = self._query, self._model.context.capacity, len(self._prompt)
+        query, capacity, length = self._query, self._model.sequence.capacity, len(self._prompt)
         room = capacity - length + 1  # the last token generated never enters the KV cache
         if room < (query.max_tokens or 1):
             answer = f" and {query.max_tokens:,} of answer" if room > 0 else ""
@@ -66,7 +66,7 @@ class Generation:
     def steps(self) -> Iterator[str]:
         """Yields the new text, which may be empty, after each prefill chunk and each decoded token."""
         model, prompt, usage = self._model, self._prompt, self.usage
-        usage.cached, chunk = model.context.reusable(prompt), model.context.chunk
+        usage.cached, chunk = model.sequence.reusable(prompt), model.sequence.chunk
         for end in range(usage.cached + chunk, len(prompt), chunk):  # each call reuses the last one's KV cache
             next(model.continuation(prompt[:end], 1, Sampling(), frozenset()))
             yield ""

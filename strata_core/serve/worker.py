@@ -76,7 +76,7 @@ class Worker:
         self._turn = asyncio.Lock()
         self._tasks: dict[Job, asyncio.Task[None]] = {}
         self._is_stopping = False
-        self.capacity = model.context.capacity
+        self.capacity = model.sequence.capacity
         self.stats = model.stats
         self.usage = Usage()
         self.outcomes = Counter(dict.fromkeys(("finished", "abandoned", "refused", "queue_full", "failed"), 0))

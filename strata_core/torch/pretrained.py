@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from strata_core.api.experts import open_experts
 from strata_core.engine.request import parse_request
-from strata_core.experts.history import PathName
+from strata_core.experts.profiles.history import PathName
 from strata_core.experts.profiles.ranking import read_ranking
 from strata_core.runtime.registry import choose_device
 from strata_core.torch.distributed import checked_group, split_experts

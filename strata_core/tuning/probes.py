@@ -8,51 +8,54 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core import ops
+from strata_core import nn
 from strata_core.api.experts import Experts
-from strata_core.api.gated_residual import GatedWeights, gated_products
+from strata_core.engine.array_layer import Work, place_works
 from strata_core.engine.engine import Engine
+from strata_core.engine.executor import Executor
 from strata_core.engine.request import parse_request
-from strata_core.experts.history import History
+from strata_core.engine.weight_loader import checked_weight, load_weights
+from strata_core.experts.profiles.history import History
 from strata_core.models.architectures import read_network
-from strata_core.nn.weights import Weight
+from strata_core.ops.graph import Graph
 from strata_core.runtime.backend import Backend
+from strata_core.runtime.self_check import build_and_check
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.reference import random_blocks
-from strata_core.weights.types import TYPES
+from strata_core.weights.types import TYPES, QuantType
 
 Run = Callable[[], NDArray[np.float32]]  # a row for each token, and the same rows every time
 Runs = dict[str, Run]
 Probe = Callable[[Backend, Path], AbstractContextManager[Runs]]
 
-_STEPS, _WINDOW, _PROMPTS = 8, 4, (48, 96, 192, 384)
+_STEPS, _BATCH, _PROMPTS = 8, 4, (48, 96, 192, 384)
 _KEPT_LOGITS = 1024
-_GATED_STREAMS, _GATED_HIDDEN, _GATED_RANK, _GATED_COPIES = 4, 2560, 320, 16  # Qwen3.8-Flash-Next's, past any L2
+_STREAMS, _HIDDEN, _RANK, _COPIES = 4, 2560, 320, 16
 
 
 @contextmanager
 def resident(backend: Backend, path: Path) -> Iterator[Runs]:
-    """The whole model, with every expert on the device."""
+    """Runs the whole model, with every expert on the device."""
     with ModelFile(path) as file:
         network = read_network(file)
         ids = [token % network.vocabulary for token in range(max(_PROMPTS))]
-        model = Engine(backend, file, network, parse_request("100%", "auto", False), len(ids), History(), "off")
+        model = Engine(backend, network, parse_request("100%", "auto", False), len(ids), History(), "off")
 
     def decode(size: int) -> NDArray[np.float32]:
         context, starts = model.emptied(), range(0, _STEPS * size, size)
-        return np.array([context.window(ids[first : first + size])[0, :_KEPT_LOGITS].copy() for first in starts])
+        return np.array([context.decode(ids[first : first + size])[0, :_KEPT_LOGITS].copy() for first in starts])
 
     def prompts() -> NDArray[np.float32]:
-        return np.vstack([model.emptied().prompt(ids[:size], _WINDOW)[:, :_KEPT_LOGITS].copy() for size in _PROMPTS])
+        return np.vstack([model.emptied().prefill(ids[:size], _BATCH)[:, :_KEPT_LOGITS].copy() for size in _PROMPTS])
 
     with model:
-        yield {"decode": partial(decode, 1), "windows": partial(decode, _WINDOW), "prompts": prompts}
+        yield {"decode": partial(decode, 1), "windows": partial(decode, _BATCH), "prompts": prompts}
 
 
 @contextmanager
 def missing(backend: Backend, path: Path) -> Iterator[Runs]:
-    """The experts alone, behind a cache that holds a third of them, so that they keep crossing the link."""
+    """Runs the experts alone, behind a cache that holds a third of them, so that they keep crossing PCIe."""
     with ModelFile(path) as file:
         found = find_experts(file)
     rng, slots = np.random.default_rng(0), max(found.count * len(found.layers) // 3, found.top_k)
@@ -65,39 +68,40 @@ def missing(backend: Backend, path: Path) -> Iterator[Runs]:
         )
 
     with Experts(backend, found, parse_request(slots, "auto", False)) as experts:
-        yield {"misses": visits(1, _WINDOW), "prompt misses": visits(min(_PROMPTS), 1)}
+        yield {"misses": visits(1, _BATCH), "prompt misses": visits(min(_PROMPTS), 1)}
+
+
+def hyper_connection_chain(backend: Backend, kind: QuantType, copies: int, reads: int, tokens: int) -> Run:
+    """Returns a run of so many reads at Qwen3.8-Flash-Next's sizes, which go round several copies of the weights."""
+    rng, memory, width = np.random.default_rng(0), backend.memory, _STREAMS * _HIDDEN
+    shapes = (_RANK, width), (width, _RANK), (_STREAMS, width)
+    arrays = [
+        (np.ones((1, width), np.float32), None),
+        *((random_blocks(kind, *shape, rng), kind.name) for shape in shapes),
+    ]
+    build_and_check(backend, [kind])
+    layers = []
+    for _ in range(copies):
+        load_weights(memory, weights := [checked_weight(*array, "weights") for array in arrays])
+        norm, down, up, inject = (weight.tensor for weight in weights)
+        layers.append(nn.HyperConnection(norm, down, up, inject, 1e-6))
+    graph = Graph(tokens, backend.settings)
+    state = graph.empty(graph.tokens, _STREAMS, _HIDDEN)
+    *_, x = (layers[index % copies].read(state)[0] for index in range(reads))
+    place_works(backend, [work := Work.compile(graph, [state], [x])])
+    memory.upload(state, rng.standard_normal(state.shape, np.float32))
+    executor = Executor(backend, 1)
+
+    def run() -> NDArray[np.float32]:
+        executor.run(work.program, tokens)
+        return memory.download(x)
+
+    return run
 
 
 @contextmanager
 def gated(backend: Backend, path: Path) -> Iterator[Runs]:
-    """A chain of a gated residual's reads, each with its own copy of the weights."""
+    """Runs chains of a hyper-connection's reads, over more weights than any L2 cache holds."""
     with backend:
-        rng, memory, kind = np.random.default_rng(0), backend.memory, TYPES["BF16"]
-        width = _GATED_STREAMS * _GATED_HIDDEN
-        shapes = (_GATED_RANK, width), (width, _GATED_RANK), (_GATED_STREAMS, width)
-        arrays = [np.ones(width, np.float32).view(np.uint8), *(random_blocks(kind, *shape, rng) for shape in shapes)]
-        copies = [
-            GatedWeights(*(Weight(array, kind, address=memory.place(array, "weights")) for array in arrays))
-            for _ in range(_GATED_COPIES)
-        ]
-        state = memory.place(rng.standard_normal((_WINDOW, width), np.float32), "work space")
-        sums = -(-width // ops.HYPER_SLICE) * (_GATED_RANK + _GATED_STREAMS)
-        normalised, partials, out, injection = (
-            memory.allocate(4 * _WINDOW * size, "work space") for size in (width, sums, _GATED_HIDDEN, _GATED_STREAMS)
-        )
-
-        def reads(tokens: int) -> Run:
-            streams = ops.HyperState(tokens, _GATED_STREAMS, _GATED_HIDDEN, _GATED_RANK, normalised, partials)
-            split, operations = backend.settings.text("GR_PATH") != "plain", list[ops.Operation]()
-            for weights in copies * 4:
-                operations.append(ops.HyperNorm(streams, state, 0, 0, weights.gain.address, 1e-6, split))
-                operations += gated_products(backend, weights, streams, out, injection)
-            step = backend.record(operations)
-
-            def run() -> NDArray[np.float32]:
-                step.run()
-                return memory.download(out, (tokens, _GATED_HIDDEN))
-
-            return run
-
-        yield {"gated": reads(1), "gated windows": reads(_WINDOW)}
+        chain = partial(hyper_connection_chain, backend, TYPES["BF16"], _COPIES, 4 * _COPIES)
+        yield {"gated": chain(1), "gated windows": chain(_BATCH)}

@@ -12,7 +12,7 @@ from time import perf_counter
 import numpy as np
 
 from strata_core.runtime.backend import Backend
-from strata_core.runtime.self_check import TOLERANCE, product_error
+from strata_core.runtime.self_check import TOLERANCE, build_and_check, matmul_error
 from strata_core.settings.tunables import Value
 from strata_core.tuning import probes
 from strata_core.tuning.probes import Probe, Run, Runs
@@ -178,7 +178,7 @@ class Search:
     def _products_are_right(self, change: Mapping[str, Value]) -> bool:
         """Checks the GEMV and GEMM kernels, with this change, against gguf's dequantiser."""
         with self._open_with(self._changes | dict(change)) as backend:
-            backend.prepare(self._types)
+            build_and_check(backend, self._types)
             checks = [(kind, False) for kind in self._types]
             checks += [(kind, True) for kind in self._types if backend.has_tiles and not kind.is_float]
-            return all(product_error(backend, kind, tiled=tiled) <= TOLERANCE for kind, tiled in checks)
+            return all(matmul_error(backend, kind, tiled=tiled) <= TOLERANCE for kind, tiled in checks)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.util.errors import file_error
-from strata_core.weights.gguf_file import ModelFile, Shard, FileTensor
+from strata_core.weights.gguf_file import FileTensor, ModelFile, Shard
 from strata_core.weights.types import QuantType
 
 ActivationName = Literal["SWIGLU", "GEGLU", "CLAMPED_SWIGLU", "OPENAI_SWIGLU"]

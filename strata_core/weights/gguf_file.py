@@ -15,7 +15,7 @@ from strata_core.weights.reference import dequantise
 from strata_core.weights.shards import Shard, open_shards
 from strata_core.weights.types import KNOWN_BY_ID, TYPES, QuantType
 
-__all__ = ["REQUIRED", "ModelFile", "Shard", "FileTensor"]
+__all__ = ["REQUIRED", "FileTensor", "ModelFile", "Shard"]
 
 Default = TypeVar("Default")
 _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)  # kernels take float32

@@ -9,7 +9,7 @@ import pytest
 
 import strata_core as strata
 from strata_core.api.model import engine_of
-from strata_core.engine.mtp import Mtp
+from strata_core.engine.drafters import MtpDrafter
 from strata_core.engine.sampler import Sampling
 from strata_core.experts.runner import LostStepError, RoutedExperts
 from strata_core.models.architectures import read_network
@@ -56,7 +56,7 @@ def check(name, logits, routing, median, worst):
 
 def decoded(model, ids, size):
     context, windows = engine_of(model).emptied(), (ids[first : first + size] for first in range(0, len(ids), size))
-    return np.vstack([context.window(window, len(window)).copy() for window in windows])
+    return np.vstack([context.decode(window, len(window)).copy() for window in windows])
 
 
 def generated(model, prompt, count, **sampling):
@@ -134,13 +134,13 @@ def test_a_recurrent_model_resumes_only_from_a_state_that_it_had(folder, name):
         expected = {}
         for prompt in first, longer, other:
             engine_of(model).emptied()
-            expected[len(prompt)] = engine_of(model).context.restore(prompt, [5, 6]).copy()
+            expected[len(prompt)] = engine_of(model).sequence.restore(prompt, [5, 6]).copy()
         engine_of(model).emptied()
         for prompt, reused in (first, 0), (first, 22), (longer, 22), (longer, 49), (other, 0), (first, 0):
-            assert engine_of(model).context.reusable(prompt) == reused
-            assert np.array_equal(engine_of(model).context.restore(prompt, [5, 6]), expected[len(prompt)])
+            assert engine_of(model).sequence.reusable(prompt) == reused
+            assert np.array_equal(engine_of(model).sequence.restore(prompt, [5, 6]), expected[len(prompt)])
         model.logits(other)
-        assert engine_of(model).context.reusable(other) == 0
+        assert engine_of(model).sequence.reusable(other) == 0
 
 
 @pytest.mark.parametrize("draft", ["off", "mtp"])
@@ -169,21 +169,21 @@ def test_guesses_that_are_partly_wrong_change_no_token(backend_name, folder, mon
         following = text[len(lookup._history) :][: min(most, rng.integers(8))]
         return [token if rng.random() < 0.7 else 0 for token in following]
 
-    monkeypatch.setattr("strata_core.engine.lookup.Lookup.guess", guess)
+    monkeypatch.setattr("strata_core.engine.drafters.LookupDrafter.draft", guess)
     with strata.load(path, backend_name, 12, 64, draft="lookup", ssd_streaming=True) as model:
         assert prompt + generated(model, prompt, 35, temperature=1, seed=3) == text
-        assert 0 < engine_of(model).accepted < engine_of(model).guessed
+        assert 0 < engine_of(model).accepted < engine_of(model).drafted
 
 
 def test_the_mtp_heads_logits_match_after_a_prompt_a_rejection_and_its_own_drafts(backend_name, folder):
     (ids, expected), rows, read = oracle(folder, "mtp"), [], 30
     with strata.load(folder / "mtp-F32.gguf", backend_name, "50%", 100, prefill=17, draft="mtp") as model:
-        (context := engine_of(model).emptied()).prompt(ids[:read])
+        (context := engine_of(model).emptied()).prefill(ids[:read])
         while read < 89:
             rows.append(context.draft(ids[read : read + 1]) - expected[read])
             context.draft([ids[read], 5])
             right = min(1 + read % 5, 89 - read)
-            context.window([*ids[read : read + right], 9, 9], is_guess=True)
+            context.decode([*ids[read : read + right], 9, 9], has_draft=True)
             context.reject(2)
             read += right
         rows += [context.draft(ids[read:end]) - expected[end - 1] for end in range(90, 94)]
@@ -208,13 +208,13 @@ def test_drafting_by_the_mtp_head_changes_no_token(backend_name, folder, setting
     options = {"ssd_streaming": not temperature, "expert_profile": tmp_path / "profile"}
     with strata.load(path, backend_name, 12, 53, draft="mtp", **options) as model:
         assert generated(model, prompt, 24, temperature=temperature, seed=1) == text
-        assert 0 < engine_of(model).accepted < engine_of(model).guessed
+        assert 0 < engine_of(model).accepted < engine_of(model).drafted
 
 
 def test_an_mtp_guess_ends_when_its_chance_is_too_low():
     context = SimpleNamespace(draft=lambda ids: np.log(np.roll(np.float32([0.8, 0.15, 0.05, 1e-30]), len(ids))))
-    assert [Mtp([9], context, least).guess(9) for least in (0.9, 0.7, 0.5)] == [[], [1], [1, 2, 3]]
-    assert [len(Mtp([9], context, 0).guess(most)) for most in (0, 2, 9)] == [0, 2, 7]
+    assert [MtpDrafter([9], context, least).draft(9) for least in (0.9, 0.7, 0.5)] == [[], [1], [1, 2, 3]]
+    assert [len(MtpDrafter([9], context, 0).draft(most)) for most in (0, 2, 9)] == [0, 2, 7]
 
 
 def test_a_file_without_an_mtp_head_cannot_draft_by_one(folder):

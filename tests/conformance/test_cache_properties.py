@@ -23,13 +23,13 @@ def random_call(rng, tokens):
 
 def fail_part_way(experts, call, count, monkeypatch):
     """Runs the first `count` of the call's operations, or all if it has fewer, and is then interrupted."""
-    operations, cache = experts._operations, experts._routed.cache
+    operations, cache = experts._operations, experts._memory.cache
 
     def interrupted(tokens, is_prefill, *rest):
         with cache.changing():
             if not is_prefill:
-                cache.end_loans()
-            cache.main.run(
+                cache.refill()
+            cache.queues.main.run(
                 op for op in islice(operations(tokens, is_prefill, *rest), count) if not isinstance(op, Join)
             )
             raise KeyboardInterrupt
@@ -63,7 +63,7 @@ def test_no_history_changes_a_result_or_loses_a_slots_bytes(backend_name, tmp_pa
                     if action == "prompt" and model and np.sum(model.slot_of >= 0) < slots:
                         model = None  # a prompt leaves experts in empty slots, which the model does not follow
                     if action == "window" and model:
-                        for wave in experts._routed.cache.window_waves(call[0], call[2].size):
+                        for wave in experts._memory.cache.decode_waves(call[0], call[2].size):
                             model.visit(call[0], call[2], wave)
                     if rng.random() < 0.5:  # looking ends the loans, so some must last into the next call
                         table = check_slots(experts)

@@ -101,7 +101,7 @@ def test_a_whole_model_agrees_with_itself_unshared(gpu, tmp_path, settings, monk
 
     def decoded(model):
         context = engine_of(model).emptied()
-        return [context.prompt(ids[:25]).copy(), *(context.window([i]).copy() for i in ids[25:])]
+        return [context.prefill(ids[:25]).copy(), *(context.decode([i]).copy() for i in ids[25:])]
 
     for setting in ("0", share):
         settings(CPU_SHARE=setting)
@@ -127,7 +127,7 @@ def test_auto_is_told_each_steps_own_misses(gpu, tmp_path, settings, monkeypatch
         mock.patch.object(OffloadPolicy, "saw_decode", autospec=True) as steps,
     ):
         for token in range(12):
-            engine_of(model).context.window([token])
+            engine_of(model).sequence.decode([token])
             totals.append(model.stats.misses)
     _, _, layers, misses, cpu_experts, _ = zip(*(call.args for call in steps.call_args_list), strict=True)
     assert list(misses) == np.diff([0, *totals]).tolist()
@@ -252,13 +252,13 @@ def test_a_late_answer_ends_the_share_of_its_step_alone(gpu, tmp_path, settings,
     monkeypatch.setattr(offload, "_TIMEOUT", {"gpu": 1 << 24, "processor": 1 << 30})
     monkeypatch.setattr(offload, "_LATE", 2**-14)
     with strata.load(write_model(tmp_path / "m.gguf", layers=3), gpu, 5, 64) as model:
-        context, host = engine_of(model).context, routed_experts(model)._share._worker
+        context, host = engine_of(model).sequence, routed_experts(model)._share._worker
         for token in range(8):
-            context.window([token])
+            context.decode([token])
         host.doorbell = Late(host.doorbell, host.bell)
         for token in range(8, 10):
             before = int(host.bell[ops.Bell.RUNG])
-            context.window([token])
+            context.decode([token])
             assert host.bell[ops.Bell.RUNG] == before + 1
             assert not host.bell[ops.Bell.TIMED_OUT]
 

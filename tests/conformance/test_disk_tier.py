@@ -38,9 +38,9 @@ def call_for(*ids):
 
 
 def results(model):
-    logits, context = model.logits(IDS[:12]), engine_of(model).context
+    logits, context = model.logits(IDS[:12]), engine_of(model).sequence
     windows = [IDS[12:13], IDS[13:14], IDS[14:22], IDS[22:]]
-    return np.vstack([logits, *(context.window(ids, len(ids)).copy() for ids in windows)])
+    return np.vstack([logits, *(context.decode(ids, len(ids)).copy() for ids in windows)])
 
 
 def test_the_bits_are_those_from_ram(backend_name, model_path, settings):
@@ -76,7 +76,7 @@ def test_a_good_guess_has_been_read_before_it_is_needed(backend_name, model_path
         settings(IO_PREFETCH=ahead)
         with strata.load(model_path, backend_name, 12, 64, host_cache=12) as model:
             for token in IDS[:6]:
-                engine_of(model).context.window([token])
+                engine_of(model).sequence.decode([token])
             return model.stats.bytes_by_tier["host_cache"]
 
     assert found_on_the_host(1) > found_on_the_host(0)
@@ -87,7 +87,7 @@ def test_a_file_cut_short_is_an_error_and_can_be_mended(backend_name, experts_pa
     with strata.open_experts(experts_path, backend_name, 8, host_cache=8) as experts:
         calls = call_for([0, 1, 14, 15]), call_for(*[[12, 13]] * 9)
         expected = [experts(1, *call) for call in calls]
-        experts._routed.cache._clear()
+        experts._memory.cache.clear()
         os.truncate(experts_path, len(whole) * 3 // 4)
         for call in calls:
             with pytest.raises(ModelFileError, match=r"e\.gguf.* was cut short while in use"):

@@ -152,13 +152,13 @@ def test_the_device_decides_as_the_model_does(backend_name, uniform, rng, monkey
     monkeypatch.setenv("STRATA_CACHE_POLICY", policy)
     model = PolicyModel(LAYERS, EXPERTS, slots, lru=policy == "lru")
     with strata.open_experts(uniform, backend_name, slots) as experts:
-        cache = experts._routed.cache
+        cache = experts._memory.cache
         for step in range(330 if slots == 19 else 60):  # the longer run fills the history
             layer, tokens = step % LAYERS, rng.choice([1, 1, 1, 1, 2, 4, 8])
             x, ids, weights = routed(rng, tokens)
             ids[rng.random(ids.shape) < 0.1] = rng.choice([-1, 3])  # padding, or a repeat
             experts(layer, x, ids, weights)
-            for wave in cache.window_waves(layer, ids.size):
+            for wave in cache.decode_waves(layer, ids.size):
                 model.visit(layer, ids, wave)
             assert np.array_equal(slot_table(experts), model.slot_of), step
         stats = experts.stats
@@ -175,7 +175,7 @@ def test_hundreds_of_victims_at_once_are_the_models(backend_name, tmp_path, rng)
         for step in range(5):
             ids = rng.permutation(1024)[:800].reshape(8, 100)
             experts(step % 2, np.ones((8, 32), np.float32), ids, np.ones(ids.shape, np.float32))
-            for wave in experts._routed.cache.window_waves(step % 2, ids.size):
+            for wave in experts._memory.cache.decode_waves(step % 2, ids.size):
                 model.visit(step % 2, ids, wave)
             assert np.array_equal(slot_table(experts), model.slot_of), step
         check_slots(experts)

@@ -121,7 +121,7 @@ def test_a_cache_above_the_largest_allocation_is_split(backend_name, tmp_path, m
 
     def results():
         with strata.open_experts(path, backend_name, "75%", prefill=8) as experts:
-            return len(set(experts._routed.cache.pools.values())), [experts(layer, *call) for layer in range(4)]
+            return len(set(experts._memory.cache.pools.values())), [experts(layer, *call) for layer in range(4)]
 
     (whole, expected), (plugin, device) = results(), choose_device(backend_name)
     monkeypatch.setattr(plugin, "devices", lambda: [replace(device, max_allocation=1 << 20)])  # 30 of the 48 slots
@@ -139,7 +139,7 @@ def test_a_model_with_split_slabs_gives_the_same_bits(
 
     def results():
         with strata.load(path, backend_name, cache, 16) as model:
-            logits = model.logits(IDS), engine_of(model).context.window([1])
+            logits = model.logits(IDS), engine_of(model).sequence.decode([1])
             return len(routed_experts(model).plan.cache.pools), np.vstack(logits)
 
     (whole, expected), (plugin, device) = results(), choose_device(backend_name)

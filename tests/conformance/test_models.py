@@ -58,9 +58,9 @@ def test_a_fault_at_every_fourth_position_is_caught(tmp_path, profile, precision
 def decoded(model, window, prompt=13):
     context = engine_of(model).emptied()
     if prompt:
-        context.prompt(IDS[:prompt])
+        context.prefill(IDS[:prompt])
     windows = (IDS[first : first + window] for first in range(prompt, len(IDS), window))
-    return np.vstack([context.window(ids, len(ids)).copy() for ids in windows])
+    return np.vstack([context.decode(ids, len(ids)).copy() for ids in windows])
 
 
 def test_backends_agree(backend_name, mixed, profile):
@@ -88,7 +88,7 @@ def test_no_cache_size_tier_chunk_or_window_changes_a_bit(backend_name, mixed, p
 def test_the_host_joins_a_step_only_for_the_ring(backend_name, mixed, monkeypatch, register, segments):
     monkeypatch.setenv("STRATA_REGISTER_MAPPING", register)
     with strata.load(mixed, backend_name, 12) as model:
-        context = engine_of(model).context
+        context = engine_of(model).sequence
         assert context._steps.get(context._forward, 1, False, 1).segments == segments
 
 
@@ -96,7 +96,7 @@ def test_greedy_text_follows_the_logits_even_if_the_model_is_used_in_between(bac
     with strata.load(mixed, backend_name, 12) as model:
         ids = [int(model.logits(model.tokenize("Hello"))[-1].argmax())]
         while len(ids) < 12:
-            ids.append(int(engine_of(model).context.window(ids[-1:]).argmax()))
+            ids.append(int(engine_of(model).sequence.decode(ids[-1:]).argmax()))
         expected = "".join(engine_of(model).tokenizer.pieces(ids))
         assert "".join(model.generate("Hello", max_tokens=12)) == expected
         first, second = model.generate("Hello", max_tokens=12), model.generate("Other", max_tokens=30)

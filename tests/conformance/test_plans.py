@@ -24,7 +24,7 @@ def test_auto_survives_a_failed_allocation_and_a_named_size_does_not_shrink(back
     monkeypatch.setenv("STRATA_REGISTER_MAPPING", "0")
     monkeypatch.setattr(Memory, "allocate", stingy)
     with strata.open_experts(path, backend_name) as experts:
-        assert 18 <= experts._routed.plan.cache.slots <= 20
+        assert 18 <= experts._memory.plan.cache.slots <= 20
         call = np.ones((1, 256), np.float32), np.array([[0, 5, 9, 15]]), np.ones((1, 4), np.float32)
         assert relative_error(experts(1, *call), expert_sum(path, 1, *call)) < 0.03
     with pytest.raises(strata.StrataError, match="no room"):

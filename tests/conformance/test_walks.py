@@ -49,7 +49,7 @@ def call_for(ids, seed=0):
 
 def decode(model, ids):
     context = engine_of(model).emptied()
-    return np.vstack([context.window([token]).copy() for token in ids])
+    return np.vstack([context.decode([token]).copy() for token in ids])
 
 
 @pytest.mark.parametrize("tiled", [False, True])
@@ -86,8 +86,8 @@ def test_every_interleaving_of_resident_and_staged_experts(backend_name, experts
     assert relative_error(expected, expert_sum(experts_path, 0, *call)) < 0.03
     with strata.open_experts(experts_path, backend_name, 16) as experts:
         for pattern in itertools.product([False, True], repeat=6):
-            experts._routed.cache._clear()
-            experts._routed.cache.warm([(0, expert) for expert in np.flatnonzero(pattern)] + others)
+            experts._memory.cache.clear()
+            experts._memory.cache.load([(0, expert) for expert in np.flatnonzero(pattern)] + others)
             before = experts.stats
             assert np.array_equal(experts(0, *call), expected), pattern
             assert ((experts.stats - before).hits, (experts.stats - before).misses) == (sum(pattern), 6 - sum(pattern))
@@ -100,8 +100,8 @@ def test_either_queue_may_be_as_late_as_the_other_lets_it(model_path, settings, 
     settings(PREFILL_STREAM_MIN=WALKS[walk], PROMPT_GUESS_MIB=1)
     with strata.load(model_path, "cpu", 20, 64) as model:
         expected = model.logits(IDS)
-        cache, memory, held = engine_of(model).network.routed.cache, engine_of(model).backend.memory, []
-        slow, fast = (cache.main, cache.link) if late == "main" else (cache.link, cache.main)
+        cache, memory, held = engine_of(model).runner.executor.experts.cache, engine_of(model).backend.memory, []
+        slow, fast = (cache.queues.main, cache.link) if late == "main" else (cache.link, cache.queues.main)
 
         def catch_up(*_):
             while held:
@@ -151,7 +151,7 @@ def test_lent_slots_are_refilled_after_the_first_token(
         decode(model, IDS[:8])
         before = check_slots(model)
         assert np.count_nonzero(before >= 0) == 24
-        engine_of(model).emptied().prompt(IDS)
+        engine_of(model).emptied().prefill(IDS)
         assert lent_slots(model)
         submitted.clear()
         assert np.array_equal(check_slots(model), before)
@@ -165,7 +165,7 @@ def test_a_prompt_borrows_the_coldest_slots_and_no_more_than_it_can_use(backend_
         for first in [*range(0, 64, 8), 0]:
             experts(0, *call_for([range(first, first + 8)]))
         experts(1, *call_for(np.arange(9)[:, None]))
-        (loan,) = experts._routed.cache._walk.loans.values()
+        (loan,) = experts._memory.cache._schedule.staging.values()
         assert np.flatnonzero(loan.slot_of[0] < 0).tolist() == list(range(8, 17))
 
 
@@ -173,10 +173,10 @@ def test_the_streamed_walk_copies_a_layer_before_its_router_has_run(backend_name
     settings(PREFILL_STREAM_MIN=len(IDS))
     with strata.load(model_path, backend_name, 60, 64) as model:
         for tokens, is_ahead in (len(IDS), True), (len(IDS) - 1, False):
-            engine_of(model).network.routed.cache._clear()
+            engine_of(model).runner.executor.experts.cache.clear()
             submitted.clear()
-            engine_of(model).emptied().prompt(IDS[:tokens])
-            second_layer = engine_of(model).network.routed.cache.matrices(1)[0].base
+            engine_of(model).emptied().prefill(IDS[:tokens])
+            second_layer = engine_of(model).runner.executor.experts.cache.matrices(1)[0].base
             pull = next(
                 i for i, op in enumerate(submitted) if type(op) is ops.Fetch and op.misses.parts[0].slab == second_layer
             )

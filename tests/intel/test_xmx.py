@@ -35,7 +35,7 @@ def test_the_tile_is_right_on_a_stand_in_for_joint_matrix(xe2, monkeypatch):
     changed = replace(xe2, identity=xe2.identity + header.read_text(), compile=[*xe2.compile, "-include", str(header)])
     monkeypatch.setattr(plugin, "toolchain", lambda *_: changed)
     with open_backend("sycl", overrides={"SELF_CHECK": 0}) as backend:
-        assert self_check.product_error(backend, TYPES["Q4_K"], tiled=True) < 0.005
+        assert self_check.matmul_error(backend, TYPES["Q4_K"], tiled=True) < 0.005
         assert self_check.attention_error(backend) < 0.002
 
 

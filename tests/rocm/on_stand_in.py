@@ -64,6 +64,6 @@ def test_a_refused_allocation_leaves_no_error_behind(hip):
 @pytest.mark.parametrize("host", [stand_in.TOTAL_BYTES // 4, stand_in.TOTAL_BYTES * 4])
 def test_unified_memory_is_counted_once(monkeypatch, host):
     monkeypatch.setattr(stand_in, "DEVICE", replace(stand_in.DEVICE, unified_memory=True))
-    monkeypatch.setattr("strata_core.runtime.memory.available_host_bytes", lambda: host)
+    monkeypatch.setattr("strata_core.runtime.host_memory.available_bytes", lambda: host)
     with open_backend("rocm") as backend:
         assert backend.memory.free_bytes() == min(host, stand_in.TOTAL_BYTES)

@@ -13,7 +13,7 @@ def slot_table(opened):
     """[layers, experts]: each one's slot in its pool, or -1, as the next window will find them."""
     routed = routed_experts(opened)
     with routed.cache.changing():
-        routed.cache.end_loans()
+        routed.cache.refill()
     return np.array([routed.cache.pools[layer].resident_slots(layer) for layer in routed._experts.layers])
 
 
@@ -32,4 +32,4 @@ def check_slots(opened):
 
 
 def lent_slots(opened):
-    return sum(len(loan.lent) for loan in routed_experts(opened).cache._walk.loans.values())
+    return sum(len(loan.lent) for loan in routed_experts(opened).cache._schedule.staging.values())

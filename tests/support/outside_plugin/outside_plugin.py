@@ -68,6 +68,7 @@ def product_refusal(call):
 
 class OutsidePlugin(Plugin):
     name = "outside"
+    interface_version = 2
     implementations = (
         Implementation(ops.Activate, "copy", activate_refusal, activate),
         Implementation(ops.Gemv, "fast", product_refusal, partial(product, "fast", np.float32)),
