@@ -21,14 +21,14 @@ OURS = "Strata Core"
 
 
 def seconds(model: Engine, ids: list[int], prompt: int) -> tuple[float, float]:
-    context = model.emptied()
-    context.prefill(ids[:prompt])  # to warm up, as llama_cpu.cpp does
-    context.decode(ids[prompt : prompt + 1])
-    context, start = model.emptied(), time.perf_counter()
-    context.prefill(ids[:prompt])
+    sequence = model.emptied()
+    sequence.prefill(ids[:prompt])  # to warm up, as llama_cpu.cpp does
+    sequence.decode(ids[prompt : prompt + 1])
+    sequence, start = model.emptied(), time.perf_counter()
+    sequence.prefill(ids[:prompt])
     prompted = time.perf_counter()
     for token in ids[prompt:]:
-        context.decode([token])
+        sequence.decode([token])
     return prompted - start, time.perf_counter() - prompted
 
 

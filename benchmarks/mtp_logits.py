@@ -25,11 +25,11 @@ def main() -> None:
 
     with engine_of(strata.load(arguments.model, arguments.backend, max_context=read + CHAINED, draft="mtp")) as model:
         ids = np.random.default_rng(0).integers(model.network.vocabulary, size=read + CHAINED).tolist()
-        context, rows = model.emptied(), []
+        sequence, rows = model.emptied(), []
         for token in ids[:read]:
-            rows.append(context.draft([token]).copy())
-            context.decode([token])
-        rows += [context.draft(ids[read : end + 1]).copy() for end in range(read, len(ids))]
+            rows.append(sequence.draft([token]).copy())
+            sequence.decode([token])
+        rows += [sequence.draft(ids[read : end + 1]).copy() for end in range(read, len(ids))]
     with tempfile.TemporaryDirectory() as scratch:
         driver = LlamaBuild.from_arguments(arguments).compile("llama_mtp.cpp", Path(scratch))
         written = subprocess.check_output([driver, arguments.model, str(read)], input=" ".join(map(str, ids)).encode())

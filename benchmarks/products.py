@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 
 from strata_core import ops
 from strata_core.runtime.backend import Backend
-from strata_core.runtime.matmul import allocate_activations, products
+from strata_core.runtime.fusion import overlap_launches
+from strata_core.runtime.lowering import matmul_kernels
 from strata_core.runtime.registry import open_backend
 from strata_core.weights.reference import random_blocks
 from strata_core.weights.types import TYPES, QuantType
@@ -66,7 +67,7 @@ def our_products(
 ) -> Iterator[Callable[[], object]]:
     experts, rows, _ = blocks.shape
     memory, groups = backend.memory, ops.Groups()
-    source, activations = memory.place(x, "input"), allocate_activations(memory, *x.shape)
+    source, activations = memory.place(x, "input"), memory.activations(len(x), x.shape[1], "input")
     out = memory.allocate(4 * experts * rows, "output")
     if experts > 1:
         words = np.zeros((experts, ops.GROUP_WORDS), np.int32)
@@ -75,16 +76,14 @@ def our_products(
     quantise = ops.Activate(source, activations, len(x))
     backend.record([quantise]).run()
     operations: list[ops.Operation] = []
-    addresses = [memory.place(blocks, "weights") for _ in range(copies)]
-    for address in addresses:
-        matrix = [(kind, ops.Matrix(address, blocks[0].nbytes, rows))]
-        operations += [] if kind.is_float else [quantise]
-        operations += products(
-            backend, matrix, activations, out, tokens=1, groups=groups, pairs_per_input=experts // len(x)
-        )
-    yield backend.record(operations).run
-    for address in addresses:
-        memory.free(address)
+    with memory.temporary():
+        for _ in range(copies):
+            matrix = [(kind, ops.Matrix(memory.place(blocks, "weights"), blocks[0].nbytes, rows))]
+            operations += [] if kind.is_float else [quantise]
+            operations += matmul_kernels(
+                backend, matrix, activations, out, tokens=1, groups=groups, pairs_per_input=experts // len(x)
+            )
+        yield backend.record(overlap_launches(operations)).run
 
 
 def measure(backend: Backend, ggml: Ggml | None, kind: QuantType, shape: Shape) -> str:

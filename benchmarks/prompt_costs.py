@@ -12,7 +12,6 @@ from figures import print_heading, print_row, resident_bytes
 import strata_core as strata
 from strata_core.api.model import engine_of
 from strata_core.engine.engine import Engine
-from strata_core.nn.rope import AttentionShape
 from strata_core.util.sizes import MIB
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
@@ -27,10 +26,11 @@ def read(model: Engine, tokens: int) -> None:
 def refill_milliseconds(model: Engine, tokens: int) -> float:
     times = []
     for _ in range(3):
-        context = model.emptied()
+        sequence = model.emptied()
         for token in range(96):  # only slots that decoding has used are refilled
-            context.decode([token])
+            sequence.decode([token])
         read(model, tokens)
+        assert model.runner.executor.experts
         cache, start = model.runner.executor.experts.cache, perf_counter()
         cache.refill()
         cache.queues.main.synchronise()
@@ -40,13 +40,13 @@ def refill_milliseconds(model: Engine, tokens: int) -> float:
 
 def arithmetic(file: ModelFile, tokens: int) -> float:
     """Multiplications for a prompt of a model whose every layer attends to every position."""
-    experts, shape = find_experts(file), AttentionShape.read(file, interleaved_rotation=False, normalises_heads=False)
+    experts, query_width = find_experts(file), file.tensors["blk.0.attn_q.weight"].shape[0]
     weights = sum(
         math.prod(tensor.shape) * (experts.top_k / experts.count if name in experts.tensor_names else 1)
         for name, tensor in file.tensors.items()
         if name.startswith("blk.")
     )
-    return tokens * weights + len(experts.layers) * shape.heads * shape.head_size * tokens**2
+    return tokens * weights + len(experts.layers) * query_width * tokens**2
 
 
 def main() -> None:

@@ -56,10 +56,10 @@ def main() -> None:
     parser.add_argument("--expert-cache", default="4096MiB")
     arguments = parser.parse_args()
     with engine_of(strata.load(arguments.model, "cuda", arguments.expert_cache, max_context=4096)) as model:
-        context = model.emptied()
-        context.prefill(list(range(OPENING)))
+        sequence = model.emptied()
+        sequence.prefill(list(range(OPENING)))
         for _ in range(SETTLING):
-            context.decode([context.length])
+            sequence.decode([sequence.length])
         with (
             mock.patch.object(
                 OffloadPolicy, "saw_decode", autospec=True, side_effect=OffloadPolicy.saw_decode
@@ -68,7 +68,7 @@ def main() -> None:
         ):
             before = model.stats
             for _ in range(TOKENS):
-                context.decode([context.length])
+                sequence.decode([sequence.length])
             misses = (model.stats - before).misses
         with tempfile.TemporaryDirectory() as scratch:
             profiler.export_chrome_trace(str(trace := Path(scratch, "trace.json")))

@@ -33,7 +33,7 @@ _ONLY_WRITES, _READS = 0, 1  # a call's modes
 class GatedResidual(ArrayLayer):
     """A block's connection to a state of several streams, [tokens, streams, hidden].
 
-    `norm` holds the weights as GGUF stores them (Transformers stores them less 1). The matrices are given as to `Linear`,
+    `norm` has the weights as GGUF stores them (Transformers stores them less 1). The matrices are given as to `Linear`,
     in a float type or Q8_0; `type` names that of all three, or of each. Without `inject` it can only read.
     """
 

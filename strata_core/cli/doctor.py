@@ -116,7 +116,7 @@ def execute(arguments: Namespace) -> None:
     results: list[conformance.Result] = []
     try:
         if arguments.test:
-            with open_backend(arguments.backend, arguments.device, {"SELF_CHECK": 0}) as backend:
+            with open_backend(arguments.backend, arguments.device, {"SELF_CHECK": 0, "CPU_SHARE": 0}) as backend:
                 if not arguments.json:
                     show(f"\ntesting {backend.plugin.name} on {backend.device.name}")
                 for result in conformance.check(backend, types):

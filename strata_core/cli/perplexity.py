@@ -34,12 +34,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_json(parser)
 
 
-def _scores(context: Sequence, chunk: list[int], first: int) -> list[Score]:
+def _scores(sequence: Sequence, chunk: list[int], first: int) -> list[Score]:
     """Scores each token after the middle one, a few rows of logits at a time. `first` is the chunk's position."""
     middle = len(chunk) // 2
-    context.prefill(chunk[:middle])
+    sequence.prefill(chunk[:middle])
     scores: list[Score] = []
-    for rows in context.prefill_with_logits(chunk[middle:-1]):
+    for rows in sequence.prefill_with_logits(chunk[middle:-1]):
         row = middle + len(scores)
         scores += scored(rows, chunk[row + 1 : row + 1 + len(rows)], first + row)
     return scores

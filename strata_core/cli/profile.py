@@ -11,13 +11,13 @@ from strata_core.cli.loading import PendingModel
 from strata_core.cli.output import note, show, show_json, show_table
 from strata_core.cli.prompt import add_prompt, names_a_prompt, prompt_text, text_ids
 from strata_core.engine.engine import checked_ids
+from strata_core.engine.tracing import MAX_DECODE_TOKENS
 from strata_core.experts.budget import Budget, parse_budget
 from strata_core.experts.profiles import charts
 from strata_core.experts.profiles.curve import RULE, Curve, Point, require_slots, suggested
 from strata_core.experts.profiles.profile import Profile
 from strata_core.experts.profiles.ranking import saved_profile
 from strata_core.experts.profiles.recording import KEPT_TOKENS
-from strata_core.ops import MAX_GEMV_TOKENS
 from strata_core.util.errors import InputError
 from strata_core.util.progress import progress
 from strata_core.util.sizes import format_size
@@ -87,9 +87,9 @@ def _route(arguments: Namespace) -> Profile:
 
     # A token in a decode batch gets the bits that it gets alone, whereas prefill kernels may round differently.
     with pending.load(len(ids)) as model, progress("routing", len(ids), "token") as bar:
-        context = model.emptied()
-        for first in range(0, len(ids), MAX_GEMV_TOKENS):
-            context.decode(window := ids[first : first + MAX_GEMV_TOKENS], logit_rows=0)
+        sequence = model.emptied()
+        for first in range(0, len(ids), MAX_DECODE_TOKENS):
+            sequence.decode(window := ids[first : first + MAX_DECODE_TOKENS], logit_rows=0)
             bar.update(len(window))
     return recording.profile()
 

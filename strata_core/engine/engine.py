@@ -113,7 +113,7 @@ class Engine(Handle):
     def _generate(
         self, history: list[int], limit: int, sampler: Sampler, stop_ids: frozenset[int], drafter: Drafter | None
     ) -> abc.Iterator[int]:
-        """Every token is drawn from the model's own logits. An accepted draft token only means that the next are ready."""
+        """Every token is drawn from the model's own logits. An accepted draft token only saves a step."""
         prompted = len(history)
         ready, draft = np.empty((0, 0), np.float32), list[int]()  # logits, and the draft tokens that lie between them
         for left in reversed(range(limit)):

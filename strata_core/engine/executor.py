@@ -54,7 +54,7 @@ class Executor:
                 self.experts.cache.refill()
 
     def run(self, program: Program, *sizes: int, can_repeat: bool = True) -> None:
-        """Returns when the device has finished. `can_repeat` says that running it twice does what running it once does."""
+        """Returns when the device has finished. `can_repeat` says that a second run would do no harm."""
         experts = self.experts if program.has_experts else None
         is_timed = program.is_prefill and self._backend.settings.flag("PREFILL_TIMING")
         with experts.cache.changing() if experts else nullcontext():

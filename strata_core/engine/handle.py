@@ -40,11 +40,8 @@ class Handle:
         """Give back all memory, mappings and threads. Closing twice is harmless."""
         with self._lock:
             if not self._is_closed:
-                with self._at_close:
-                    self.__dict__ = {
-                        "_lock": self._lock,
-                        "_is_closed": True,
-                    }  # lets go of the recorded graphs and the file
+                with self._at_close:  # the new attributes let go of the recorded graphs and the file
+                    self.__dict__ = {"_lock": self._lock, "_is_closed": True}
 
     def __enter__(self) -> Self:
         return self

@@ -93,7 +93,7 @@ def plan_memory(
     cache = CachePlan(tuple(pool.plan for pool in pools), len(experts.layers) * experts.count)
     host_cache = host_cache or planner.host_cache(passes_through=cache.is_complete)
     useful = _FEW_TOKENS * len(experts.layers) * experts.top_k
-    return MemoryPlan(chunk, headroom, cache, host_cache and host_cache.plan, useful), pools, host_cache
+    return MemoryPlan(chunk, headroom, cache, host_cache.plan if host_cache else None, useful), pools, host_cache
 
 
 class _CachePlanner:

@@ -1,4 +1,4 @@
-"""Allocates all the memory that a model needs, and copies nothing, so that it also serves to plan for another machine."""
+"""Allocates all of a model's memory. It copies nothing, so it also serves to plan for another machine."""
 
 from functools import cache
 
@@ -68,10 +68,8 @@ class ModelMemory:
         chunks = chunk_sizes(backend, request, capacity, top_k, self.chunk_multiple)
         self.queues = open_queues(backend)
         self.plan, pools, host_cache = plan_memory(backend, experts, request, placement, chunks, work_space)
-        self.groups, self.programs = (
-            work_space(self.plan.chunk)[0],
-            traced(self.plan.chunk, prefetches, backend.has_tiles),
-        )
+        self.groups = work_space(self.plan.chunk)[0]
+        self.programs = traced(self.plan.chunk, prefetches, backend.has_tiles)
         self.programs.place()
         memory.bind([self.programs.pinned_inputs.words], "input", pinned=True)
         memory.bind([self.programs.pinned_logits], "logits", pinned=True)

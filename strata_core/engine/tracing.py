@@ -61,10 +61,8 @@ class ModelPrograms:
     def _trace(
         self, forward: Callable[[Step], Tensor], max_tokens: int, is_prefill: bool = False, can_replay: bool = False
     ) -> ForwardPass:
-        graph, rows = (
-            Graph(max_tokens, self._backend.settings, is_prefill, self._backend.has_tiles),
-            Dim(MAX_LOGIT_ROWS),
-        )
+        graph = Graph(max_tokens, self._backend.settings, is_prefill, self._backend.has_tiles)
+        rows = Dim(MAX_LOGIT_ROWS)
         step = Step(graph, self._cache, self.pinned_inputs, self.inputs, self._prefetches)
         hidden = forward(step)
         graph.results.add(hidden.buffer)

@@ -157,7 +157,7 @@ class ExpertCache:
             yield Pass(ops.Wave(wave.start, wave.stop), routing.groups, [lookup, fetch], overlapped)
 
     def prefill_passes(self, routing: Routing, in_order: bool, taker: Taker | None) -> Iterator[Pass]:
-        """Unless the cache is fixed, each pass must be launched as it comes. `in_order` promises every layer in turn."""
+        """Unless the cache is fixed, each pass must be launched as it comes. `in_order` means layer by layer."""
         layer, slots, statistics = routing.layer, NULL, NULL
         following = layer + 1 if in_order and layer + 1 in self.pools else None
         if self.is_fixed:

@@ -73,7 +73,7 @@ class Pool:
         self._memory.upload(records.matches, np.zeros(records.matches.shape, np.uint32))
 
     def lookup(self, routing: Routing, wave: range, statistics: Tensor, misses: Tensor, lru: bool) -> ops.CacheLookup:
-        """Returns the lookup of a wave's experts, which counts in `statistics` and lists what is missing in `misses`."""
+        """Returns the lookup of a wave's experts, which counts in `statistics` and lists the misses in `misses`."""
         return ops.CacheLookup(
             routing.ids,
             routing.pairs,

@@ -50,10 +50,9 @@ class NgramEmbedding:
             raise file_error(file.path, "has an n-gram table that its 'ple' metadata does not describe")
         if (self._taps - 1) * self._order > ops.MAX_REACH or end_of_text >= 1 << 32:
             raise file_error(file.path, f"has n-grams of {self._order} with {self._taps} taps, which is not supported")
-        by_order = (np.array(values, np.uint64).reshape(self._order - 1, -1) for values in (offsets, sizes))
-        self.lookup = TableLookup(
-            table, heads, partial(_row_ids, np.array(multipliers, np.uint64), *by_order, end_of_text)
-        )
+        starts, spans = (np.array(values, np.uint64).reshape(self._order - 1, -1) for values in (offsets, sizes))
+        row_ids = partial(_row_ids, np.array(multipliers, np.uint64), starts, spans, end_of_text)
+        self.lookup = TableLookup(table, heads, row_ids)
 
         self.layer, block = chosen[0], weights.block(chosen[0])
         width = file.integer("{arch}.hyper_connection.count") * weights.hidden
@@ -65,10 +64,8 @@ class NgramEmbedding:
     def __call__(self, streams: Tensor, step: Step) -> Tensor:
         graph, tokens, width, (count, hidden) = step.graph, step.tokens, streams.width, streams.row_shape
         key_value, terms = self.key_value(step.embed(self.lookup)), graph.empty(tokens, width)
-        hyper, (key_norm, state_norm, output_norm) = (
-            ops.HyperState(tokens, count, hidden, normalised=terms),
-            self._norms,
-        )
+        hyper = ops.HyperState(tokens, count, hidden, normalised=terms)
+        key_norm, state_norm, output_norm = self._norms
         graph.emit(ops.NgramGate(hyper, streams, key_value, key_norm, state_norm, output_norm, self._epsilon))
         history, convolved = step.cache.state(self, (self._taps - 1) * self._order, width), graph.empty(tokens, width)
         kernel = self._conv, self._taps, self._order

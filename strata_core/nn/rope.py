@@ -29,7 +29,7 @@ class RoPE:
 
     def _rows(self, positions: range) -> NDArray[np.float32]:
         angles = np.outer(np.array(positions), self.frequencies)
-        return (self.magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=-1)).astype(np.float32)
+        return np.asarray(self.magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=-1), np.float32)
 
     def cos_sin(self, step: Step) -> Tensor:
         return step.cache.tensor(self, "rotations", (step.cache.capacity, self.size // 2, 2), rows=self._rows)

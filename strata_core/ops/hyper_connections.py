@@ -24,7 +24,7 @@ class HyperState:
 
 @record
 class HyperNorm(Operation):
-    """Computes state[c] += injection[c] * output, if there is an output, and then each stream's RMSNorm, if weighted."""
+    """Computes state[c] += injection[c] * output, if there is an output, then each stream's RMSNorm, if weighted."""
 
     hyper: HyperState
     state: Floats  # [tokens, count, hidden]

@@ -15,7 +15,7 @@ _SCALARS = {int: ("int32_t", "i"), bool: ("int32_t", "i"), float: ("float", "f")
 
 
 def _members(record: type) -> list[tuple[str, Any]]:
-    """Lists the fields of a struct. A weight type is none of them: it chooses the library that the kernel comes from."""
+    """Lists the fields of a struct. A weight type is none of them: it chooses the kernel's library."""
     return [(field.name, field.type) for field in dataclasses.fields(record) if field.type is not QuantType]
 
 

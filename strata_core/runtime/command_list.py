@@ -55,7 +55,7 @@ class CommandCache:
 
     def get(self, key: Hashable, operations: Iterable[Operation]) -> CommandList:
         """Returns the list for `key`. Only a new key iterates over `operations`, so that should be a generator."""
-        commands = self.recorded[key] = self.recorded.pop(key, None) or self._record(operations)
+        commands = self.recorded[key] = self.recorded.pop(key) if key in self.recorded else self._record(operations)
         if len(self.recorded) > self._size:
             del self.recorded[next(iter(self.recorded))]
         return commands

@@ -43,7 +43,7 @@ def matmul_error(backend: Backend, kind: QuantType, implementation: str | None =
     errors: list[float] = []
     with memory.temporary():
         matrix, source = ops.Matrix(memory.place(blocks, "a check"), rows=_ROWS), memory.place(x, "a check")
-        forms = memory.activations(*x.shape, "a check", tiled)
+        forms = memory.activations(len(x), _COLUMNS, "a check", tiled)
         for tokens in batches:
             out = memory.place(np.full((tokens, _ROWS), np.nan, np.float32), "a check")
             (kernel,) = matmul_kernels(backend, [(kind, matrix)], forms, out, tokens=tokens)

@@ -18,6 +18,7 @@ from strata_core.engine.weight_loader import checked_weight, load_weights
 from strata_core.experts.profiles.history import History
 from strata_core.models.architectures import read_network
 from strata_core.ops.graph import Graph
+from strata_core.ops.tensor import Tensor
 from strata_core.runtime.backend import Backend
 from strata_core.runtime.self_check import build_and_check
 from strata_core.weights.experts import find_experts
@@ -43,8 +44,8 @@ def resident(backend: Backend, path: Path) -> Iterator[Runs]:
         model = Engine(backend, network, parse_request("100%", "auto", False), len(ids), History(), "off")
 
     def decode(size: int) -> NDArray[np.float32]:
-        context, starts = model.emptied(), range(0, _STEPS * size, size)
-        return np.array([context.decode(ids[first : first + size])[0, :_KEPT_LOGITS].copy() for first in starts])
+        sequence, starts = model.emptied(), range(0, _STEPS * size, size)
+        return np.array([sequence.decode(ids[first : first + size])[0, :_KEPT_LOGITS].copy() for first in starts])
 
     def prompts() -> NDArray[np.float32]:
         return np.vstack([model.emptied().prefill(ids[:size], _BATCH)[:, :_KEPT_LOGITS].copy() for size in _PROMPTS])
@@ -75,14 +76,12 @@ def hyper_connection_chain(backend: Backend, kind: QuantType, copies: int, reads
     """Returns a run of so many reads at Qwen3.8-Flash-Next's sizes, which go round several copies of the weights."""
     rng, memory, width = np.random.default_rng(0), backend.memory, _STREAMS * _HIDDEN
     shapes = (_RANK, width), (width, _RANK), (_STREAMS, width)
-    arrays = [
-        (np.ones((1, width), np.float32), None),
-        *((random_blocks(kind, *shape, rng), kind.name) for shape in shapes),
-    ]
+    given = [checked_weight(np.ones((1, width), np.float32), None, "norm")]
+    given += [checked_weight(random_blocks(kind, *shape, rng), kind.name, "matrix") for shape in shapes]
     build_and_check(backend, [kind])
     layers = []
     for _ in range(copies):
-        load_weights(memory, weights := [checked_weight(*array, "weights") for array in arrays])
+        load_weights(memory, weights := [w._replace(tensor=Tensor(w.tensor.shape, w.tensor.type)) for w in given])
         norm, down, up, inject = (weight.tensor for weight in weights)
         layers.append(nn.HyperConnection(norm, down, up, inject, 1e-6))
     graph = Graph(tokens, backend.settings)

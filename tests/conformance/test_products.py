@@ -33,7 +33,7 @@ def multiply(arena, kind, matrices, x, implementation=None, **changes):
     out = arena.empty(len(x), sum(map(len, matrices)))
     placed = [(kind, ops.Matrix(arena.put(blocks), rows=len(blocks))) for blocks in matrices]
     (product,) = products(arena.backend, placed, rows, out, tokens=len(x))
-    arena.run(ops.Activate(arena.put(x), rows, len(x)), replace(product, **changes), product=implementation)
+    arena.run(ops.Activate(arena.put(x), rows, len(x)), replace(product, **changes), gemv=implementation)
     return arena.get(out)
 
 

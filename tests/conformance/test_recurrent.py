@@ -67,19 +67,19 @@ def test_the_delta_rule_on_tiles_can_be_cut_between_runs_and_decoded_from(tiles,
 @pytest.mark.parametrize(("dilation", "unit_heads"), [(1, 2), (3, 0)])
 def test_a_convolution_remembers_its_last_tokens(arena, dilation, unit_heads):
     rng, tokens, width, reach = np.random.default_rng(0), 40, 300, 3 * dilation
-    source, weights, before = (rng.standard_normal(s, np.float32) for s in ((tokens, 304), (4, width), (tokens, width)))
-    padded, adds = np.pad(source[:, :width].astype(np.float64), ((reach, 0), (0, 0))), not unit_heads
+    source, weights = (rng.standard_normal(s, np.float32) for s in ((tokens, 304), (4, width)))
+    padded = np.pad(source[:, :width].astype(np.float64), ((reach, 0), (0, 0)))
     sums = sum(weights[tap] * padded[tap * dilation :][:tokens] for tap in range(4))
-    expected = sums * sigmoid(sums) + adds * before
+    expected = sums * sigmoid(sums)
     for head in np.split(expected, [128, 256], axis=1)[:unit_heads]:
         head /= np.linalg.norm(head, axis=1, keepdims=True)
 
     def run(*cuts):
         kernel, results = (arena.put(weights), 4, dilation, arena.empty(reach, width)), []
         for first, last in zip((0, *cuts), (*cuts, tokens), strict=True):
-            position, out = arena.put([first], np.int32), arena.put(before[first:last])
+            position, out = arena.put([first], np.int32), arena.empty(last - first, width)
             sizes = last - first, width, 128, unit_heads
-            arena.run(ops.CausalConv(arena.put(source[first:last]), 304, *kernel, position, out, *sizes, adds))
+            arena.run(ops.CausalConv(arena.put(source[first:last]), 304, *kernel, position, out, *sizes))
             results.append(arena.get(out))
         return np.vstack(results)
 

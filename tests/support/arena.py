@@ -3,6 +3,7 @@
 import numpy as np
 
 from strata_core import ops
+from strata_core.ops.tensor import NULL, Tensor
 from strata_core.util.sizes import round_up
 from support import sanitizers
 
@@ -13,24 +14,23 @@ POISON = 0xFF  # NaN as float16, bfloat16 or float32
 class Arena:
     def __init__(self, backend):
         self.backend = backend
-        self._buffers = {}
+        self._buffers = []
 
     def put(self, array, dtype=None):
         array = np.ascontiguousarray(array, dtype)
         whole = np.full(2 * GUARD + round_up(array.nbytes, 16), POISON, np.uint8)
         whole[GUARD : GUARD + array.nbytes] = array.view(np.uint8).ravel()
-        address = self.backend.memory.place(whole, "a test") + GUARD
-        self._buffers[address] = array.shape, array.dtype, array.nbytes
+        address = self.backend.memory.place(whole, "a test").address + GUARD
+        self._buffers.append(tensor := Tensor.at(address, array.shape, array.dtype))
         for start in (address - GUARD, address + array.nbytes):
             sanitizers.forbid(start, GUARD)  # ASan then sees even a stray read whose value is thrown away
-        return address
+        return tensor
 
     def empty(self, *shape, dtype=np.float32):
         return self.put(np.full(np.prod(shape) * np.dtype(dtype).itemsize, POISON, np.uint8).view(dtype).reshape(shape))
 
-    def get(self, address):
-        shape, dtype, _ = self._buffers[address]
-        return self.backend.memory.download(address, shape, dtype)
+    def get(self, tensor):
+        return self.backend.memory.download(tensor)
 
     def activations(self, rows, width):
         blocks = -(-width // ops.ACTIVATION_BLOCK)
@@ -38,22 +38,24 @@ class Arena:
         return ops.Activations(self.empty(rows, blocks * ops.ACTIVATION_BLOCK), packed, width)
 
     def rounded_activations(self, rows, width):
-        return ops.Activations(0, 0, width, self.empty(rows, round_up(width, ops.ACTIVATION_BLOCK), dtype=np.uint16))
+        return ops.Activations(
+            NULL, NULL, width, self.empty(rows, round_up(width, ops.ACTIVATION_BLOCK), dtype=np.uint16)
+        )
 
     def values(self, activations):
         values = self.get(activations.values)
         assert not values[:, activations.width :].any(), "padding must be zero"
         return values[:, : activations.width]
 
-    def run(self, *operations, product=None):
-        self.backend.record(operations, product).run()
+    def run(self, *operations, gemv=None):
+        self.backend.record(operations, gemv).run()
 
     def check_guards(self):
-        for address, (shape, _, nbytes) in self._buffers.items():
-            for start in (address - GUARD, address + nbytes):
+        for tensor in self._buffers:
+            for start in (tensor.address - GUARD, tensor.address + tensor.nbytes):
                 sanitizers.allow(start, GUARD)
-                guard = self.backend.memory.download(start, (GUARD,), np.uint8)
-                assert (guard == POISON).all(), f"a write strayed outside a buffer of shape {shape}"
+                guard = self.backend.memory.download(Tensor.at(start, (GUARD,)))
+                assert (guard == POISON).all(), f"a write strayed outside a buffer of shape {tensor.shape}"
 
 
 def relative_error(actual, expected):

@@ -64,7 +64,7 @@ struct CausalConvKernel {
     for (int i = 0; i < kLaneQuads; ++i) {
       if (token >= count || lane + i * kLanes >= quads) continue;
       Quad* const out = at(op.out, start + token, op.width, lane + i * kLanes);
-      Quad sum = op.adds ? *out : Quad{};
+      Quad sum{};
       add_scaled(sum, scale, values[i]);
       *out = sum;
     }

@@ -25,7 +25,7 @@ inline void causal_conv(Queue& queue, const ops::CausalConv& op) {
           }
           for (int i = 0; i < size; ++i) sums[i] = silu(sums[i]);
           const float scale = head < op.unit_heads ? inverse_norm(sums, size, 1e-6f / size) / square_root(size) : 1;
-          for (int i = 0; i < size; ++i) out[i] = multiply_add(scale, sums[i], op.adds ? out[i] : 0);
+          for (int i = 0; i < size; ++i) out[i] = scale * sums[i];
         }
         for (int token = -reach; token < 0; ++token) std::copy_n(input(op.tokens + token), size, input(token));
       });

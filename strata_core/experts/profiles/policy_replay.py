@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from strata_core import ops
 from strata_core.experts.plan import PoolPlan
 from strata_core.experts.pool import Pool, Routing
+from strata_core.ops.tensor import Tensor
 from strata_core.runtime.registry import open_backend
 
 
@@ -25,9 +26,9 @@ def policy_misses(ids: NDArray[np.integer], experts: int, slots: int, window: in
         misses, words = (
             memory.allocate(4 * (1 + count), "a replay") for count in (2 * experts, pairs * ops.GROUP_WORDS)
         )
-        visits = (Routing(n, routed[n].ctypes.data, window, pairs, ops.Groups(words, window)) for n in range(layers))
-        step = backend.record(pool.resolve(visit, range(experts), totals, misses, lru) for visit in visits)
+        visits = (Routing(n, Tensor.of(routed[n]), window, pairs, ops.Groups(words, window)) for n in range(layers))
+        step = backend.record(pool.lookup(visit, range(experts), totals, misses, lru) for visit in visits)
         for first in range(0, tokens - window + 1, window):
             routed[:] = ids[:, first : first + window]
             step.run()
-        return int(memory.download(totals, (len(ops.Statistic),), np.int64)[ops.Statistic.MISSES])
+        return int(memory.download(totals)[ops.Statistic.MISSES])
