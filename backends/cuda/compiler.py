@@ -55,13 +55,13 @@ def _survey(driver: int | None) -> tuple[dict[str, str], list[str]]:
     return banners, refusals
 
 
-def _mend() -> str:
+def _remedy() -> str:
     return "unset STRATA_NVCC, or name another" if os.environ.get("STRATA_NVCC") else f"{_MEND}, or set STRATA_NVCC"
 
 
 def clashes(driver: int | None) -> list[str]:
     banners, refusals = _survey(driver)
-    return [] if banners else [f"{refusal}. To mend it, {_mend()}" for refusal in refusals]
+    return [] if banners else [f"{refusal}. To fix it, {_remedy()}" for refusal in refusals]
 
 
 def _output(nvcc: str, *arguments: str) -> str:
@@ -138,4 +138,4 @@ def toolchain(architecture: str, driver: int | None) -> Toolchain:
             with published(choice) as draft:
                 draft.write_bytes(os.fsencode(nvcc))
         return recipe
-    raise BackendError(f"no nvcc compiles for {architecture} here: {'; '.join(refusals)}. To mend it, {_mend()}")
+    raise BackendError(f"no nvcc compiles for {architecture} here: {'; '.join(refusals)}. To fix it, {_remedy()}")

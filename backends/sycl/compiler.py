@@ -11,8 +11,8 @@ from strata_core.runtime.interface import BackendError, Toolchain, find_compiler
 
 def _icpx() -> tuple[str, str]:
     oneapi = Path(os.environ.get("ONEAPI_ROOT", "/opt/intel/oneapi"), "compiler", "latest", "bin", "icpx")
-    mend = "install Intel's oneAPI DPC++ compiler 2025.3 (on conda-forge, dpcpp_impl_linux-64=2025.3.2)"
-    icpx = find_compiler("STRATA_ICPX", ["icpx", Path(sys.prefix, "bin", "icpx"), oneapi], mend)
+    remedy = "install Intel's oneAPI DPC++ compiler 2025.3 (on conda-forge, dpcpp_impl_linux-64=2025.3.2)"
+    icpx = find_compiler("STRATA_ICPX", ["icpx", Path(sys.prefix, "bin", "icpx"), oneapi], remedy)
     return icpx, run_tool(icpx, "--version")
 
 

@@ -27,7 +27,7 @@ def add_description(writer: "gguf.GGUFWriter", folder: Path, name: str, experts:
     try:
         values = sum(1 for _ in islice(_values(gguf.Metadata.load_model_card(folder)), _MAX_VALUES))
     except Exception as error:  # of the file, its encoding or its YAML
-        raise file_error(card, f"cannot be read as a model card, so mend or remove it: {error!r:.200}") from None
+        raise file_error(card, f"cannot be read as a model card, so fix or remove it: {error!r:.200}") from None
     if values == _MAX_VALUES:
         raise file_error(card, f"is not a model card: it has {_MAX_VALUES:,} values or more")
 

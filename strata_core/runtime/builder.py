@@ -56,7 +56,7 @@ def run_tool(*command: str) -> str:
         raise BackendError(f"cannot run {command[0]!r}: {error}") from None
 
 
-def find_compiler(variable: str, candidates: Iterable[str | Path], mend: str) -> str:
+def find_compiler(variable: str, candidates: Iterable[str | Path], remedy: str) -> str:
     """Returns the program that `variable` names, or else the first candidate that exists."""
     if chosen := os.environ.get(variable):
         if found := shutil.which(chosen):
@@ -65,7 +65,7 @@ def find_compiler(variable: str, candidates: Iterable[str | Path], mend: str) ->
     for candidate in candidates:
         if found := shutil.which(str(candidate)):
             return found
-    raise BackendError(f"no compiler found: {mend}, or set {variable}")
+    raise BackendError(f"no compiler found: {remedy}, or set {variable}")
 
 
 class Builder:
