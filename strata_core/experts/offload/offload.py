@@ -169,7 +169,7 @@ class CpuOffload:
 
     @contextmanager
     def prefill(self, tokens: int) -> Iterator[None]:
-        if tokens > self._most_tokens:
+        if tokens > self._most_tokens or (self._policy and self._policy.is_paused):
             yield
         else:
             self._recover()
