@@ -10,8 +10,8 @@ import pytest
 import strata_core as strata
 from strata_core.api.model import engine_of
 from strata_core.engine.drafters import MtpDrafter
+from strata_core.engine.executor import Executor, LostStepError
 from strata_core.engine.sampler import Sampling
-from strata_core.experts.runner import LostStepError, RoutedExperts
 from strata_core.models.architectures import read_network
 from strata_core.util.errors import ModelFileError
 from strata_core.weights.gguf_file import ModelFile
@@ -145,16 +145,16 @@ def test_a_recurrent_model_resumes_only_from_a_state_that_it_had(folder, name):
 
 @pytest.mark.parametrize("draft", ["off", "mtp"])
 def test_a_generation_outlives_a_step_that_spoilt_its_recurrent_state(folder, monkeypatch, draft):
-    prompt, run, windows = oracle(folder, "mtp")[0][:30], RoutedExperts.run, itertools.count()
+    prompt, run, windows = oracle(folder, "mtp")[0][:30], Executor.run, itertools.count()
 
-    def stalling(routed, steps, operations, tokens, is_prefill, *shape):
-        run(routed, steps, operations, tokens, is_prefill, *shape)
-        if not is_prefill and next(windows) in (3, 10):
+    def stalling(executor, program, *sizes, **options):
+        run(executor, program, *sizes, **options)
+        if program.has_experts and not program.is_prefill and next(windows) in (3, 10):
             raise LostStepError
 
     with strata.load(folder / "mtp-F32.gguf", "cpu", max_context=64, draft=draft) as model:
         text = generated(model, prompt, 20, temperature=1, seed=3)
-        monkeypatch.setattr(RoutedExperts, "run", stalling)
+        monkeypatch.setattr(Executor, "run", stalling)
         assert generated(model, prompt, 20, temperature=1, seed=3) == text
         assert next(windows) > 20
 

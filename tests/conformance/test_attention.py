@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from strata_core import ops
+from strata_core.ops.tensor import NULL
 from support.arena import relative_error
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
@@ -83,16 +84,16 @@ class Case:
             return ops.Selection()
         groups, masks = (arena.empty(count, width) for width in (self.most_groups + 1, -(-self.capacity // 32)))
         selection, scores = ops.Selection(groups, 4, self.most_groups, masks), self.scores[start + first :][:count]
-        index = ops.Index(0, 0, 8, 1, 4, self.capacity)
-        arena.run(ops.SelectGroups(ops.ScoreGroups(0, index, position, arena.put(scores), selection, first, count)))
+        index = ops.Index(NULL, NULL, 8, 1, 4, self.capacity)
+        arena.run(ops.SelectGroups(ops.ScoreGroups(NULL, index, position, arena.put(scores), selection, first, count)))
         return selection
 
     def run(self, arena, step, at_once=8, wrap=lambda attend: attend):
-        """`step` tokens to a Rotate, and up to `at_once` of them to an Attend."""
+        """`step` tokens to a Rope, and up to `at_once` of them to a DecodeAttention."""
         memory = ops.KvCache(*(self.stored(arena, past) for past in self.past), self.kv_heads, self.size, self.capacity)
         turns = arena.put(np.stack([np.cos(self.angles), np.sin(self.angles)], axis=-1), np.float32)
-        gains = [arena.put(gain) if self.gains else 0 for gain in self.gain]
-        sinks = arena.put(self.sinks) if self.has_sinks else 0
+        gains = [arena.put(gain) if self.gains else NULL for gain in self.gain]
+        sinks = arena.put(self.sinks) if self.has_sinks else NULL
         scratch, results = arena.empty(at_once, self.heads, ops.ATTENTION_SPLITS, self.size + 4), []
         for start in range(0, self.tokens, step):
             count = min(step, self.tokens - start)

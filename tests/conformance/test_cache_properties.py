@@ -23,19 +23,19 @@ def random_call(rng, tokens):
 
 def fail_part_way(experts, call, count, monkeypatch):
     """Runs the first `count` of the call's operations, or all if it has fewer, and is then interrupted."""
-    operations, cache = experts._operations, experts._memory.cache
+    executor, cache = experts._executor, experts._memory.cache
 
-    def interrupted(tokens, is_prefill, *rest):
+    def interrupted(program, tokens):
         with cache.changing():
-            if not is_prefill:
+            if not program.is_prefill:
                 cache.refill()
             cache.queues.main.run(
-                op for op in islice(operations(tokens, is_prefill, *rest), count) if not isinstance(op, Join)
+                op for op in islice(executor.kernels(program, tokens), count) if not isinstance(op, Join)
             )
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(experts, "_run", interrupted)
+        patch.setattr(executor, "run", interrupted)
         experts(*call)
 
 

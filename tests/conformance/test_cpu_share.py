@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -53,7 +54,7 @@ def make_auto_share(monkeypatch):
 
 def host_share(opened):
     """Experts that the host has computed in windows, since the last call."""
-    return routed_experts(opened)._share._worker.doorbell.take_totals()[0]
+    return routed_experts(opened).offload._worker.doorbell.take_totals()[0]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,7 @@ def test_on_the_ring_the_cpu_computes_some_misses_and_stages_the_others(gpu, pat
             model.visit(layer, call[1], declined=declined[misses])
             assert np.array_equal(check_slots(experts), model.slot_of)
             assert host_share(experts) == declined[misses]
-        assert [step.segments for step in experts._steps._steps.values()] == [1, 1]
+        assert [step.segments for step in experts._executor.commands.recorded.values()] == [1, 1]
 
 
 def test_misses_that_the_ring_has_no_room_for_go_to_the_cpu(gpu, path, settings):
@@ -170,7 +171,7 @@ def test_a_refused_mapping_is_copied_and_keeps_the_share_and_one_graph(gpu, path
     with strata.open_experts(path, gpu, SLOTS) as experts:
         assert experts._backend.memory.taken(pinned=True)["a copy of the experts"] > pinned["a copy of the experts"]
         assert all(np.array_equal(experts(*call), y) for call, y in zip(calls, usual, strict=True))
-        assert {step.segments for step in experts._steps._steps.values()} == {1}
+        assert {step.segments for step in experts._executor.commands.recorded.values()} == {1}
         assert host_share(experts)
         check_slots(experts)
 
@@ -209,13 +210,16 @@ def test_a_stalled_host_costs_one_wait_and_the_step_is_run_again_without_it(gpu,
     settings(CPU_SHARE=0.5, REGISTER_MAPPING=is_mapped)
     rng = np.random.default_rng(0)
     with strata.open_experts(path, gpu, SLOTS) as experts:
-        share = routed_experts(experts)._share
+        share = routed_experts(experts).offload
         host, timeout, share._timeout = share._worker, share._timeout, 1 << 18
         doorbell, host.doorbell, call = host.doorbell, Deaf(host.doorbell), routed(rng, 2)
         assert relative_error(experts(0, *call), expert_sum(path, 0, *call)) < TOLERANCE
         assert host.bell[ops.Bell.TIMED_OUT]
-        routed_experts(experts).steps_can_repeat = False
-        with pytest.raises(strata.StrataError, match="stalled"):
+        unrepeatable = partial(experts._executor.run, can_repeat=False)
+        with (
+            mock.patch.object(experts._executor, "run", unrepeatable),
+            pytest.raises(strata.StrataError, match="stalled"),
+        ):
             experts(1, *call)
         host.doorbell, share._timeout, call = doorbell, timeout, routed(rng, 3)
         assert relative_error(experts(1, *call), expert_sum(path, 1, *call)) < TOLERANCE
@@ -252,7 +256,7 @@ def test_a_late_answer_ends_the_share_of_its_step_alone(gpu, tmp_path, settings,
     monkeypatch.setattr(offload, "_TIMEOUT", {"gpu": 1 << 24, "processor": 1 << 30})
     monkeypatch.setattr(offload, "_LATE", 2**-14)
     with strata.load(write_model(tmp_path / "m.gguf", layers=3), gpu, 5, 64) as model:
-        context, host = engine_of(model).sequence, routed_experts(model)._share._worker
+        context, host = engine_of(model).sequence, routed_experts(model).offload._worker
         for token in range(8):
             context.decode([token])
         host.doorbell = Late(host.doorbell, host.bell)
@@ -273,7 +277,7 @@ def test_a_late_answer_pauses_offloading(gpu, path, settings, monkeypatch, is_ma
     monkeypatch.setattr("strata_core.experts.offload.policy.monotonic", lambda: 1)
     rng = np.random.default_rng(0)
     with strata.open_experts(path, gpu, SLOTS) as experts:
-        worker = routed_experts(experts)._share._worker
+        worker = routed_experts(experts).offload._worker
         worker.doorbell = Late(worker.doorbell, worker.bell)
         for layer in (0, 1):
             call = routed(rng, 1)

@@ -225,14 +225,16 @@ def test_a_refusal_to_register_falls_back_to_a_pinned_copy_and_says_so(backend_n
 def test_a_step_that_is_interrupted_leaves_no_record_without_its_bytes(backend_name, uniform, rng, monkeypatch):
     call = routed(rng, 1)
     with strata.open_experts(uniform, backend_name, 8) as experts:
-        resolve = next(op for op in experts._operations(1, False, 0, TOP_K) if isinstance(op, CacheLookup))
+        executor, program = experts._executor, experts._memory.work(0, TOP_K, is_prefill=False).program
+        resolve = next(op for op in executor.kernels(program, 1) if isinstance(op, CacheLookup))
+        commands = executor.commands.get((program, (1,)), executor.kernels(program, 1))
 
         def stop_after_resolving():
             experts._backend.record([resolve]).run()
             raise KeyboardInterrupt
 
         with monkeypatch.context() as patch:
-            patch.setattr(experts._steps.get(experts._operations, 1, False, 0, TOP_K), "run", stop_after_resolving)
+            patch.setattr(commands, "run", stop_after_resolving)
             with pytest.raises(KeyboardInterrupt):
                 experts(0, *call)
         assert relative_error(experts(0, *call), expert_sum(uniform, 0, *call)) < TOLERANCE

@@ -12,14 +12,15 @@ import pytest
 import strata_core as strata
 from strata_core import ops
 from strata_core.api.model import engine_of
-from strata_core.runtime.matmul import products
+from strata_core.ops.tensor import Tensor
+from strata_core.runtime.lowering import matmul_kernels
 from strata_core.runtime.queue import Queue
 from strata_core.runtime.registry import choose_device
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import TYPES
 from support.arena import relative_error
 from support.expert_oracle import expert_sum
-from support.slots import check_slots, routed_experts
+from support.slots import check_slots
 from support.tiny_models import write_experts, write_model
 
 SMALL = {"hidden": 64, "expert_width": 32}
@@ -44,23 +45,23 @@ def test_an_expert_its_slot_and_its_output_beyond_4_gib(arena, way, out_stride):
         pytest.skip("tiles are for GPUs")
     blocks, x = random_blocks(kind, 16, 256, rng), rng.standard_normal((3, 256), np.float32)
     source = slab = untouched(backend, max(expert * stride + blocks.nbytes, 4 * (pair * out_stride + 16)))
-    memory.upload(slab + expert * stride, blocks)
+    memory.upload(slab[expert * stride :], blocks)
     words = memory.allocate_pinned((3,), np.int32, "a test")
     words[:] = 1, expert, slot
     if way == "by ring":
         mapping = np.frombuffer(mmap.mmap(-1, expert * stride + blocks.nbytes), np.uint8)
-        mapping[expert * stride :], source = blocks.ravel(), mapping.ctypes.data
+        mapping[expert * stride :], source = blocks.ravel(), Tensor.of(mapping)
     parts = ops.Part(source, stride, slab, stride, blocks.nbytes), ops.Part(), ops.Part()
-    misses = ops.Misses(words.ctypes.data, parts, 2)
+    misses = ops.Misses(Tensor.of(words), parts, 2)
     ring = memory.allocate(blocks.nbytes, "a test", pinned=True)
-    arena.run(ops.Fetch(misses) if source == slab else ops.FetchThroughRing(misses, ring, blocks.nbytes))
+    arena.run(ops.Fetch(misses) if source is slab else ops.FetchThroughRing(misses, ring, blocks.nbytes))
 
     groups = ops.Groups(arena.put([1, slot, 1, pair, *[0] * ops.GROUP_WORDS], np.int32), 1, 1)
     rows = (arena.rounded_activations if way == "tiled" else arena.activations)(*x.shape)
-    (whole,) = products(backend, [(kind, ops.Matrix(slab, stride, 16))], rows, slab, groups=groups)
-    product = replace(getattr(whole, "product", whole), out_stride=out_stride)
+    (whole,) = matmul_kernels(backend, [(kind, ops.Matrix(slab, stride, 16))], rows, slab, groups=groups)
+    product = replace(getattr(whole, "gemv", whole), out_stride=out_stride, prefetches=True)
     arena.run(ops.Activate(arena.put(x), rows, len(x)), replace(whole, gemv=product) if way == "tiled" else product)
-    y = memory.download(slab + 4 * pair * out_stride, (16,))
+    y = memory.download(slab[4 * pair * out_stride :].view(16, type=np.float32))
     assert relative_error(y, x[pair] @ dequantise(blocks, kind).astype(float).T) < 0.02
 
 
@@ -90,8 +91,8 @@ def test_the_ring_is_rewritten_only_when_its_copies_are_done(arena):
     slab = arena.empty(*experts.shape, dtype=np.uint8)
     ring, words = memory.allocate(2 * nbytes, "a test", pinned=True), memory.allocate_pinned((11,), np.int32, "a test")
     words[:] = 5, *np.ravel(list(enumerate(slots)))
-    parts = ops.Part(experts.ctypes.data, nbytes, slab, nbytes, nbytes), ops.Part(), ops.Part()
-    arena.run(ops.FetchThroughRing(ops.Misses(words.ctypes.data, parts, 1), ring, 2 * nbytes))
+    parts = ops.Part(Tensor.of(experts), nbytes, slab, nbytes, nbytes), ops.Part(), ops.Part()
+    arena.run(ops.FetchThroughRing(ops.Misses(Tensor.of(words), parts, 1), ring, 2 * nbytes))
     assert np.array_equal(arena.get(slab)[slots], experts)
 
 
@@ -100,7 +101,7 @@ def test_a_full_mailbox_is_rewritten_only_when_its_copies_are_done(arena, monkey
     queue, tables = Queue(arena.backend, arena.backend.runtimes()[0]), np.arange(20).reshape(5, 4)
     target = arena.empty(*tables.shape, dtype=np.int32)
     for index, table in enumerate(tables):
-        queue.send(target + 4 * table.size * index, table)
+        queue.send(target[index], table)
     queue.synchronise()
     assert np.array_equal(arena.get(target), tables)
 
@@ -140,7 +141,7 @@ def test_a_model_with_split_slabs_gives_the_same_bits(
     def results():
         with strata.load(path, backend_name, cache, 16) as model:
             logits = model.logits(IDS), engine_of(model).sequence.decode([1])
-            return len(routed_experts(model).plan.cache.pools), np.vstack(logits)
+            return len(engine_of(model).runner.plan.cache.pools), np.vstack(logits)
 
     (whole, expected), (plugin, device) = results(), choose_device(backend_name)
     monkeypatch.setattr(plugin, "devices", lambda: [replace(device, max_allocation=3 << 19)])  # 45 of the 64 experts

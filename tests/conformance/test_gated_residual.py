@@ -8,6 +8,7 @@ import pytest
 
 import strata_core as strata
 from strata_core import ops
+from strata_core.ops.tensor import NULL
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import TYPES
 from support.arena import relative_error
@@ -113,11 +114,11 @@ def test_a_prompts_read_on_tiles_does_not_depend_on_its_other_tokens(tiles, aren
     (down, up, inject), slices = map(arena.put, matrices), -(-count * hidden // ops.HYPER_SLICE)
 
     def read(state):
-        streams = ops.HyperState(tokens := len(state), *sizes, 0, arena.empty(tokens, slices, rank + count))
+        streams = ops.HyperState(tokens := len(state), *sizes, NULL, arena.empty(tokens, slices, rank + count))
         wide, narrow = (arena.rounded_activations(tokens, width) for width in (count * hidden, rank))
         low, injection, x = arena.empty(tokens, rank), arena.empty(tokens, count), arena.activations(tokens, hidden)
         arena.run(
-            ops.HyperNorm(streams, arena.put(state), 0, 0, arena.put(norm), 1e-6, True, wide),
+            ops.HyperNorm(streams, arena.put(state), NULL, NULL, arena.put(norm), 1e-6, True, wide),
             ops.HyperDownGemm(kind, streams, (ops.Matrix(down, rows=rank), ops.Matrix(inject, rows=count)), wide),
             ops.HyperActivate(streams, slices, rank + count, low, injection),
             ops.Activate(low, narrow, tokens),

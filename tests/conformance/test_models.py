@@ -88,8 +88,9 @@ def test_no_cache_size_tier_chunk_or_window_changes_a_bit(backend_name, mixed, p
 def test_the_host_joins_a_step_only_for_the_ring(backend_name, mixed, monkeypatch, register, segments):
     monkeypatch.setenv("STRATA_REGISTER_MAPPING", register)
     with strata.load(mixed, backend_name, 12) as model:
-        context = engine_of(model).sequence
-        assert context._steps.get(context._forward, 1, False, 1).segments == segments
+        engine_of(model).sequence.decode([1])
+        (commands,) = engine_of(model).runner.executor.commands.recorded.values()
+        assert commands.segments == segments
 
 
 def test_greedy_text_follows_the_logits_even_if_the_model_is_used_in_between(backend_name, mixed):

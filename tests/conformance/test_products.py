@@ -7,7 +7,7 @@ import pytest
 
 import strata_core as strata
 from strata_core import ops
-from strata_core.runtime.matmul import products
+from strata_core.runtime.lowering import matmul_kernels
 from strata_core.util.sizes import round_up
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import TYPES
@@ -32,8 +32,9 @@ def multiply(arena, kind, matrices, x, implementation=None, **changes):
     rows = arena.activations(*x.shape)
     out = arena.empty(len(x), sum(map(len, matrices)))
     placed = [(kind, ops.Matrix(arena.put(blocks), rows=len(blocks))) for blocks in matrices]
-    (product,) = products(arena.backend, placed, rows, out, tokens=len(x))
-    arena.run(ops.Activate(arena.put(x), rows, len(x)), replace(product, **changes), gemv=implementation)
+    (product,) = matmul_kernels(arena.backend, placed, rows, out, tokens=len(x))
+    product = replace(product, prefetches=True, **changes)
+    arena.run(ops.Activate(arena.put(x), rows, len(x)), product, gemv=implementation)
     return arena.get(out)
 
 
@@ -128,8 +129,8 @@ def test_groups_read_their_slots_and_write_only_their_pairs(arena, rng, kind):
     x, source, out = exactly_quantisable(rng, 4, columns), arena.activations(4, columns), arena.empty(12, rows)
 
     matrix = [(kind, ops.Matrix(arena.put(slab), stride, rows))]
-    product = products(arena.backend, matrix, source, out, groups=groups, pairs_per_input=top_k)
-    arena.run(ops.Activate(arena.put(x), source, 4), *product)
+    (product,) = matmul_kernels(arena.backend, matrix, source, out, groups=groups, pairs_per_input=top_k)
+    arena.run(ops.Activate(arena.put(x), source, 4), replace(product, prefetches=True))
     y = arena.get(out)
     for slot, pairs in chosen:
         assert relative_error(y[pairs], oracle(x[np.array(pairs) // top_k], experts[slot], kind)) < EXACT

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from strata_core import ops
+from strata_core.ops.tensor import NULL
 from support.arena import relative_error
 from support.expert_oracle import sigmoid
 
@@ -90,7 +91,7 @@ def test_a_convolution_remembers_its_last_tokens(arena, dilation, unit_heads):
 def test_groups_are_scored_by_their_rectified_dots(arena):
     rng, groups, position, first, tokens = np.random.default_rng(0), 70, 250, 2, 19
     projected, pooled = (rng.standard_normal(shape, np.float32) for shape in ((first + tokens, 5, 128), (groups, 128)))
-    index, scores = ops.Index(0, arena.put(pooled), 128, 4, 4, 4 * groups), arena.empty(tokens, groups)
+    index, scores = ops.Index(NULL, arena.put(pooled), 128, 4, 4, 4 * groups), arena.empty(tokens, groups)
     given = arena.put(projected), index, arena.put([position], np.int32), scores, ops.Selection(scores, 4, 8)
     arena.run(ops.ScoreGroups(*given, first, tokens))
     expected = np.maximum(projected[first:, :4].astype(np.float64) @ pooled.T, 0).sum(axis=1)
@@ -103,9 +104,11 @@ def test_the_best_groups_are_kept_in_order_and_ties_go_to_the_earlier(arena, lev
     groups, most, position = 1500, 512, 5997
     scores = np.random.default_rng(0).integers(levels, size=(3, groups)).astype(np.float32)
     selection = ops.Selection(arena.empty(3, most + 1, dtype=np.int32), 4, most)
-    index = ops.Index(0, 0, 8, 1, 4, 4 * groups)
+    index = ops.Index(NULL, NULL, 8, 1, 4, 4 * groups)
     arena.run(
-        ops.SelectGroups(ops.ScoreGroups(0, index, arena.put([position], np.int32), arena.put(scores), selection, 0, 3))
+        ops.SelectGroups(
+            ops.ScoreGroups(NULL, index, arena.put([position], np.int32), arena.put(scores), selection, 0, 3)
+        )
     )
     for token, kept in enumerate(arena.get(selection.groups)):
         whole = (position + token + 1) // 4

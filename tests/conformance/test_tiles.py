@@ -9,7 +9,7 @@ import strata_core as strata
 from strata_core import ops
 from strata_core.runtime import self_check
 from strata_core.runtime.backend import Backend
-from strata_core.runtime.matmul import products
+from strata_core.runtime.lowering import matmul_kernels
 from strata_core.runtime.registry import open_backend
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import TYPES
@@ -29,7 +29,7 @@ def multiply(arena, name, matrices, x, is_short):
     if TYPES[name].is_float:
         rows = replace(rows, values=arena.activations(*x.shape).values)
     placed = [(TYPES[name], ops.Matrix(arena.put(blocks), rows=len(blocks))) for blocks in matrices]
-    (product,) = products(arena.backend, placed, rows, out, tokens=len(x))
+    (product,) = matmul_kernels(arena.backend, placed, rows, out, tokens=len(x))
     assert isinstance(product, ops.Gemm)
     arena.run(ops.Activate(arena.put(x), rows, len(x)), replace(product, is_short=is_short))
     return arena.get(out)
@@ -103,10 +103,10 @@ def test_tiles_that_fail_their_check_are_left_out(backend_name, monkeypatch, cap
             last = replace(last, gemv=replace(last.gemv, tokens=last.gemv.tokens - 1))
         return record(backend, [*others, last], *rest)
 
-    monkeypatch.setattr(self_check, "_passes", lambda backend, name, check: check())
+    monkeypatch.setattr(self_check, "_passes", lambda backend, unit, kernel, check: check())
     monkeypatch.setattr(Backend, "record", spoiled)
     with open_backend(backend_name) as backend:
         assert backend.has_tiles
-        backend.prepare([TYPES["Q8_0"]])
+        self_check.build_and_check(backend, [TYPES["Q8_0"]])
         assert not backend.has_tiles
     assert f"{wrong} gave wrong results" in caplog.text and "slower decode kernels" in caplog.text

@@ -14,7 +14,7 @@ from strata_core.experts.sources import RamSource
 from strata_core.runtime.queue import Queue
 from support.arena import relative_error
 from support.expert_oracle import expert_sum
-from support.slots import check_slots, lent_slots
+from support.slots import check_slots, lent_slots, routed_experts
 from support.tiny_models import write_experts, write_model
 
 SMALL = {"hidden": 64, "expert_width": 32}
@@ -94,14 +94,14 @@ def test_every_interleaving_of_resident_and_staged_experts(backend_name, experts
 
 
 @pytest.mark.parametrize("walk", WALKS)
-@pytest.mark.parametrize("late", ["main", "link"])
+@pytest.mark.parametrize("late", ["main", "copy"])
 def test_either_queue_may_be_as_late_as_the_other_lets_it(model_path, settings, monkeypatch, walk, late):
     """The late queue runs nothing until it is waited for, so a missing wait changes the result."""
     settings(PREFILL_STREAM_MIN=WALKS[walk], PROMPT_GUESS_MIB=1)
     with strata.load(model_path, "cpu", 20, 64) as model:
         expected = model.logits(IDS)
-        cache, memory, held = engine_of(model).runner.executor.experts.cache, engine_of(model).backend.memory, []
-        slow, fast = (cache.queues.main, cache.link) if late == "main" else (cache.link, cache.queues.main)
+        cache, memory, held = routed_experts(model).cache, engine_of(model).backend.memory, []
+        slow, fast = cache.queues if late == "main" else reversed(cache.queues)
 
         def catch_up(*_):
             while held:
@@ -173,12 +173,14 @@ def test_the_streamed_walk_copies_a_layer_before_its_router_has_run(backend_name
     settings(PREFILL_STREAM_MIN=len(IDS))
     with strata.load(model_path, backend_name, 60, 64) as model:
         for tokens, is_ahead in (len(IDS), True), (len(IDS) - 1, False):
-            engine_of(model).runner.executor.experts.cache.clear()
+            routed_experts(model).cache.clear()
             submitted.clear()
             engine_of(model).emptied().prefill(IDS[:tokens])
-            second_layer = engine_of(model).runner.executor.experts.cache.matrices(1)[0].base
+            second_layer = routed_experts(model).cache.matrices(1)[0].base.address
             pull = next(
-                i for i, op in enumerate(submitted) if type(op) is ops.Fetch and op.misses.parts[0].slab == second_layer
+                i
+                for i, op in enumerate(submitted)
+                if type(op) is ops.Fetch and op.misses.parts[0].slab.address == second_layer
             )
             assert (pull < [i for i, op in enumerate(submitted) if type(op) is ops.TopK][1]) == is_ahead
 

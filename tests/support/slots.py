@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from strata_core import Model
-from strata_core.api.model import engine_of
+from strata_core.api.model import Model, engine_of
 
 
 def routed_experts(opened):
