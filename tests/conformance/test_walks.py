@@ -156,7 +156,7 @@ def test_lent_slots_are_refilled_after_the_first_token(
         submitted.clear()
         assert np.array_equal(check_slots(model), before)
     copies = {type(operation) for operation in submitted} - {ops.Copy}
-    assert copies == ({ops.FetchThroughRing} if not by_parts else {ops.Fetch} if registered else set())
+    assert copies == {ops.Fetch if by_parts and registered else ops.FetchThroughRing}
 
 
 def test_a_prompt_borrows_the_coldest_slots_and_no_more_than_it_can_use(backend_name, tmp_path):
