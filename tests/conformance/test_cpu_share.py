@@ -178,14 +178,14 @@ def test_a_refused_mapping_is_copied_and_keeps_the_share_and_one_graph(gpu, path
 
 def test_without_pinned_memory_for_it_there_is_no_share(gpu, path, settings, monkeypatch, caplog):
     settings(CPU_SHARE=0.5)
-    allocate, call = Memory.allocate_pinned, routed(np.random.default_rng(0), 2)
+    allocate, call = Memory.allocate, routed(np.random.default_rng(0), 2)
 
-    def sparing(memory, shape, dtype, purpose):
-        if purpose == "the CPU's share" and shape[0] > 1 << 16:
+    def sparing(memory, nbytes, purpose, pinned=False):
+        if purpose == "the CPU's share" and nbytes > 1 << 18:
             raise NoRoomError("no room")
-        return allocate(memory, shape, dtype, purpose)
+        return allocate(memory, nbytes, purpose, pinned)
 
-    monkeypatch.setattr(Memory, "allocate_pinned", sparing)
+    monkeypatch.setattr(Memory, "allocate", sparing)
     with strata.open_experts(path, gpu, SLOTS) as experts:
         assert relative_error(experts(0, *call), expert_sum(path, 0, *call)) < TOLERANCE
         assert "the CPU's share" not in experts._backend.memory.taken(pinned=True)
