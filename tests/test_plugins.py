@@ -14,11 +14,12 @@ import numpy as np
 import pytest
 
 import strata_core as strata
+from strata_core import ops
 from strata_core.cli.main import main
 from strata_core.runtime.backend import Backend
-from strata_core.runtime.interface import Implementation, operations
+from strata_core.runtime.interface import INTERFACE_VERSION, Implementation
 from strata_core.runtime.registry import choose_device, open_backend, plugin_names
-from strata_core.runtime.self_check import TOLERANCE, matmul_error
+from strata_core.runtime.self_check import TOLERANCE, build_and_check, matmul_error
 from strata_core.weights.types import TYPES
 
 WEIGHTS, X = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((7, 45), (3, 45)))
@@ -88,7 +89,7 @@ def test_a_bad_name_lists_the_good_ones(outside, monkeypatch):
 
 
 def test_a_refusal_gives_each_reason_and_returns_the_memory(outside):
-    with pytest.raises(strata.StrataError, match=r"cannot run Product \(fast: .* not F16; portable: .* not F16\)"):
+    with pytest.raises(strata.StrataError, match=r"cannot run Gemv \(fast: .* not F16; portable: .* not F16\)"):
         strata.Linear(WEIGHTS.astype(np.float16), backend="outside")
     assert not outside.buffers
 
@@ -115,16 +116,16 @@ def test_a_verdict_is_remembered_for_the_build_and_the_device(tmp_path, monkeypa
 
     faulty = copy.copy(real.plugin)
     faulty.implementations = (
-        Implementation(operations.Gemv, "idle", python=calls.append),
-        Implementation(operations.Gemv, "portable", python=lambda call: sound.record([call]).run()),
-        *(found for found in real.plugin.implementations if found.operation is not operations.Gemv),
+        Implementation(ops.Gemv, "idle", python=calls.append),
+        Implementation(ops.Gemv, "portable", python=lambda call: sound.record([call]).run()),
+        *(found for found in real.plugin.implementations if found.operation is not ops.Gemv),
     )
 
     def checks_on(device_name):
         calls.clear()
         caplog.clear()
         with Backend(faulty, replace(real.device, name=device_name), real.settings) as backend:
-            backend.prepare([kind])
+            build_and_check(backend, [kind])
             assert matmul_error(backend, kind) < TOLERANCE
         assert "the portable one is used" in caplog.text
         return len(calls)
@@ -176,6 +177,18 @@ def test_a_plugin_that_cannot_load_harms_no_other(outside, tmp_path, monkeypatch
     assert "no_such_module" in backends["faulty"]["problems"][0]
     with pytest.raises(strata.StrataError, match="the faulty backend failed to load"):
         strata.Linear(WEIGHTS, backend="faulty")
+
+
+@pytest.mark.parametrize("version", [None, INTERFACE_VERSION - 1, INTERFACE_VERSION + 1])
+def test_a_plugin_for_another_interface_version_is_refused(outside, monkeypatch, version):
+    """One that names no version was written for the first."""
+    monkeypatch.delattr(outside.OutsidePlugin, "interface_version")
+    if version:
+        monkeypatch.setattr(outside.OutsidePlugin, "interface_version", version)
+    message = f"the outside backend is for version {version or 1} of the plugin interface, not {INTERFACE_VERSION}"
+    with pytest.raises(strata.StrataError, match=message):
+        strata.Linear(WEIGHTS, backend="outside")
+    assert not outside.buffers
 
 
 def test_a_discrete_gpu_is_chosen_wherever_it_is_listed_unless_another_is_named(monkeypatch):

@@ -38,8 +38,8 @@ class HostRuntime:
         pass
 
 
-def floats(address, rows, columns):
-    return np.ctypeslib.as_array((ctypes.c_float * columns * rows).from_address(address))
+def floats(tensor, rows, columns):
+    return np.ctypeslib.as_array((ctypes.c_float * columns * rows).from_address(tensor.address))
 
 
 def values(activations, rows):
