@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import strata_core as strata
+from strata_core import ops
 from strata_core.cli.main import main
 from strata_core.runtime.backend import Backend
 from strata_core.settings.resolve import resolve
@@ -371,8 +372,8 @@ def test_the_doctor_hides_the_servers_key(command, monkeypatch):
 def test_the_doctor_notices_experts_that_never_reach_their_slots(command, monkeypatch):
     record = Backend.record
 
-    def without_pulls(self, operations, *choice):
-        return record(self, (call for call in operations if type(call).__name__ != "Pull"), *choice)
+    def without_fetches(self, operations, *choice):
+        return record(self, (call for call in operations if not isinstance(call, ops.Fetch)), *choice)
 
-    monkeypatch.setattr(Backend, "record", without_pulls)
+    monkeypatch.setattr(Backend, "record", without_fetches)
     assert "FAIL  Q8_0 experts" in command("doctor", *CPU, "--test", "--types", "Q8_0", status=1).out

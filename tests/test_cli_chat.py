@@ -114,8 +114,8 @@ def test_ctrl_c_before_the_first_token_withdraws_the_message(path, monkeypatch, 
             raise KeyboardInterrupt
         return logits
 
-    read = Sequence.prompt
-    monkeypatch.setattr(Sequence, "prompt", interrupted)
+    read = Sequence.prefill
+    monkeypatch.setattr(Sequence, "prefill", interrupted)
     assert answers(b"A\nX\n\nB\n") == answers(b"A\nB\n") != answers(b"A\n")
 
 

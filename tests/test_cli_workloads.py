@@ -40,10 +40,10 @@ class TraceModel:
         self.stats = CacheStats(self.stats.hits + (kind == "window"), self.stats.misses + (kind == "prompt"))
         return np.eye(1, self.network.vocabulary, (ids[-1] + self._step) % self.network.vocabulary)
 
-    def window(self, ids):
+    def decode(self, ids):
         return self._feed("window", ids, 0.01)
 
-    def prompt(self, ids):
+    def prefill(self, ids):
         return self._feed("prompt", ids, next(self._prompt_seconds))
 
 

@@ -13,6 +13,7 @@ from conformance.test_products import EXACT, multiply, oracle
 import strata_core as strata
 from strata_core import ops
 from strata_core.api.model import engine_of
+from strata_core.ops.tensor import Tensor
 from strata_core.runtime.backend import Backend
 from strata_core.settings.resolve import resolve
 from strata_core.weights.reference import random_blocks
@@ -75,7 +76,7 @@ def test_a_matrix_may_end_where_readable_memory_does(arena, rng, name):
     pages = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
     pages[end - blocks.nbytes : end] = blocks.ravel()
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + end), mmap.PAGESIZE, 0) == 0
-    matrices = ops.Matrix(pages.ctypes.data + end - blocks.nbytes, rows=16), ops.Matrix(), ops.Matrix()
+    matrices = ops.Matrix(Tensor.of(pages[end - blocks.nbytes : end]), rows=16), ops.Matrix(), ops.Matrix()
     rows, out = arena.activations(*x.shape), arena.empty(2, 16)
     arena.run(ops.Activate(arena.put(x), rows, 2), ops.Gemv(kind, matrices, rows, out, 16, tokens=2))
     assert relative_error(arena.get(out), oracle(x, blocks, kind)) < EXACT

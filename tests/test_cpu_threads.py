@@ -69,7 +69,7 @@ class Device:
         self._memory, self._bell = memory, self.host.bell.data
 
     def post(self, layer, x, ids):
-        self.host.post_whole(ids.ravel())
+        self.host.post(ids.ravel())
         self._memory.upload(self.host.inputs, x)
         return self.host.job(layer, TOKENS, TOP_K)
 
@@ -85,7 +85,7 @@ class Device:
         sanitizers.acquire(self.host.bell[ops.Bell.ANSWERED :].ctypes.data)
 
     def collect(self, weights):
-        outputs = self._memory.download(self.host.results.outputs, (*weights.shape, HIDDEN))
+        outputs = self._memory.download(self.host.results.outputs).reshape(*weights.shape, HIDDEN)
         return np.einsum("tk,tkh->th", weights, outputs)
 
 

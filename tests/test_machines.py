@@ -9,10 +9,10 @@ import pytest
 
 import strata_core as strata
 import strata_cpu
+from strata_core.api.model import engine_of
 from strata_core.engine import placement
-from strata_core.runtime import memory
+from strata_core.runtime import host_memory, memory
 from strata_core.util.sizes import MIB
-from support.slots import routed_experts
 from support.tiny_models import write_model
 
 LAYERS, EXPERTS, EXPERT_BYTES = 4, 77, 3 * 256 * 272  # 61 MiB of experts, in a file of 63
@@ -80,17 +80,17 @@ def load(path, expected, monkeypatch, settings, caplog):
     def load(machine, **options):
         device = replace(processor, is_gpu=True, unified_memory=machine.unified)
         monkeypatch.setattr(strata_cpu.plugin, "devices", lambda: [device])
-        monkeypatch.setattr(memory, "available_host_bytes", lambda: machine.ram * MIB)
+        monkeypatch.setattr(host_memory, "available_bytes", lambda: machine.ram * MIB)
         monkeypatch.setattr(
             memory.Memory, "__init__", lambda m, runtime, *rest: open_memory(m, Driver(runtime, machine), *rest)
         )
         monkeypatch.setattr(placement, "mapping_is_slow", lambda *_: machine.mapping_is_slow)
         with strata.load(path, "cpu", max_context=64, **options) as model:
             assert np.array_equal(model.logits(IDS), expected[0]) and list(model.generate(IDS, 6)) == expected[1]
-            routed = routed_experts(model)
-            on_device, pinned = (routed._backend.memory.taken(pinned) for pinned in (False, True))
+            engine = engine_of(model)
+            on_device, pinned = (engine.backend.memory.taken(pinned) for pinned in (False, True))
             assert pinned.total() + machine.unified * on_device.total() <= machine.ram * MIB
-            return routed.plan, on_device, pinned
+            return engine.runner.plan, on_device, pinned
 
     return load
 

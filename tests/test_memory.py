@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.runtime import memory as module
+from strata_core.runtime import host_memory
 from strata_core.runtime.interface import Device
 from strata_core.runtime.memory import Memory
 from strata_core.weights.gguf_file import FileTensor, ModelFile, Shard
@@ -35,7 +35,7 @@ def runtime_that_tells_only_its_total(total):
 
 @pytest.fixture
 def host_of_4_gib(monkeypatch):
-    monkeypatch.setattr(module, "available_host_bytes", lambda: 4 * GIB)
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: 4 * GIB)
 
 
 @pytest.mark.parametrize(("unified", "free"), [(False, 5 * GIB), (True, GIB)])
@@ -50,7 +50,7 @@ def test_shards_share_one_allowance_for_pinning(host_of_4_gib, tmp_path):
     data = np.empty(9 * GIB // 2, np.uint8).reshape(3, -1)  # never touched
     shards = [Shard(tmp_path / f"{n}.gguf", part, None) for n, part in enumerate(data, 1)]
     mapped = [memory.map(FileTensor("", (), 0, shard, 32, 0)) for shard in shards]
-    assert mapped == [shards[0].address + 32, shards[1].address + 32, 0]
+    assert [tensor.address for tensor in mapped] == [shards[0].address + 32, shards[1].address + 32, 0]
 
 
 def test_a_lookup_table_is_not_pinned_with_its_file(tmp_path):
@@ -58,15 +58,15 @@ def test_a_lookup_table_is_not_pinned_with_its_file(tmp_path):
     memory = Memory(runtime_that_tells_only_its_total(GIB), CARD, True)
     with ModelFile(write_experts(tmp_path / "m.gguf", extra_tensors=extra)) as file:
         others = [tensor for name, tensor in file.tensors.items() if "per_layer" not in name]
-        assert all(memory.map(tensor) == tensor.address for tensor in others) and len(memory._mappings) == 2
+        assert all(memory.map(tensor).address == tensor.address for tensor in others) and len(memory._mappings) == 2
         assert 0 <= memory.taken(pinned=True).total() - (file.shards[0].nbytes - (4 << 20)) <= 8192
 
 
 def test_a_container_has_only_what_it_does_not_hold(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("5000\n")
     (tmp_path / "memory.stat").write_text("anon 1200\nfile 3000\n")
-    monkeypatch.setattr(module, "_CGROUP", tmp_path)
-    assert module.available_host_bytes() == 3800
+    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
+    assert host_memory.available_bytes() == 3800
 
 
 def test_the_limit_of_a_job_may_be_on_a_group_above_its_own(tmp_path, monkeypatch):
@@ -75,9 +75,9 @@ def test_the_limit_of_a_job_may_be_on_a_group_above_its_own(tmp_path, monkeypatc
         (tmp_path / group / "memory.max").write_text(limit)
         (tmp_path / group / "memory.stat").write_text("anon 1000\n")
     (tmp_path / "own").write_text("3:cpu:/other\n0::/jobs/7\n")
-    monkeypatch.setattr(module, "_CGROUP", tmp_path)
-    monkeypatch.setattr(module, "_OWN_CGROUPS", tmp_path / "own")
-    assert module.available_host_bytes() == 4000
+    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr(host_memory, "_OWN_CGROUPS", tmp_path / "own")
+    assert host_memory.available_bytes() == 4000
 
 
 def test_a_context_beyond_the_hosts_memory_is_refused(host_of_4_gib, tmp_path):

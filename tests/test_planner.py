@@ -10,10 +10,9 @@ import strata_core as strata
 from strata_core.api.model import engine_of
 from strata_core.cli.main import main
 from strata_core.engine.request import parse_request
-from strata_core.runtime import memory
+from strata_core.runtime import host_memory
 from strata_core.util.errors import InputError
 from strata_core.util.sizes import MIB
-from support.slots import routed_experts
 from support.tiny_models import write_experts, write_model
 
 EXPERTS, EXPERT_BYTES = 4 * 64, 3 * 256 * 272  # 51 MiB in all
@@ -108,9 +107,9 @@ def test_a_forecast_is_what_loading_then_does_within_a_containers_limit(plan, mo
     forecast, ids = plan("--ram", "40MiB"), list(range(300))
     with strata.load(model, "cpu") as loaded:
         expected = loaded.logits(ids)
-    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
     with caplog.at_level(logging.INFO), strata.load(model, "cpu", max_context=2048) as loaded:
-        assert routed_experts(loaded).plan.lines() == forecast["summary"]
+        assert engine_of(loaded).runner.plan.lines() == forecast["summary"]
         assert engine_of(loaded).backend.memory.taken() == forecast["device_bytes"]
         assert np.array_equal(loaded.logits(ids), expected)
     assert forecast["ssd_streaming"] and all(line in caplog.text for line in forecast["summary"])

@@ -5,9 +5,9 @@ import pytest
 
 import strata_core as strata
 from strata_core.api.model import engine_of
+from strata_core.engine.executor import Executor
 from strata_core.engine.sampler import Sampler, Sampling
 from strata_core.engine.sequence import Sequence
-from strata_core.experts.runner import RoutedExperts
 from support.tiny_models import write_model
 
 PROMPT, OTHER = list(range(40, 70)), list(range(100, 130))
@@ -30,9 +30,9 @@ def reads(monkeypatch):
     """(position, tokens, is_prefill) of each step."""
     steps, run = [], Sequence._run
 
-    def recorded(self, ids, is_prefill, predicted):
+    def recorded(self, ids, is_prefill, logit_rows):
         steps.append((self.length, len(ids), is_prefill))
-        return run(self, ids, is_prefill, predicted)
+        return run(self, ids, is_prefill, logit_rows)
 
     monkeypatch.setattr(Sequence, "_run", recorded)
     return steps
@@ -101,16 +101,16 @@ def test_a_generation_that_lost_the_context_resumes_with_the_same_kernels(model,
 def test_an_interrupted_step_leaves_only_what_was_stored(model, reads, logits, monkeypatch, following, reused):
     list(tokens(model, following, 1))
     list(tokens(model, PROMPT, 1))
-    run = RoutedExperts.run
+    run = Executor.run
 
-    def interrupted(*arguments):
-        run(*arguments)
+    def interrupted(*arguments, **options):
+        run(*arguments, **options)
         if reads[-1][0] == 20:
             reads.append((None,))
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(RoutedExperts, "run", interrupted)
+        patch.setattr(Executor, "run", interrupted)
         list(tokens(model, PROMPT[:4] + OTHER, 1))
     reads.clear()
     list(tokens(model, following, 1))

@@ -254,21 +254,21 @@ def test_the_queue_is_bounded_and_ordered_and_a_client_that_leaves_is_dropped(se
 
 
 def test_a_stream_arrives_as_it_is_made_and_closing_it_stops_the_model(served, monkeypatch):
-    left, windows, window = threading.Event(), [], Sequence.window
+    left, steps, decode = threading.Event(), [], Sequence.decode
 
-    def held(context, ids):
-        windows.append(ids)
+    def held(sequence, ids, *rest, **options):
+        steps.append(ids)
         assert left.wait(60)
-        return window(context, ids)
+        return decode(sequence, ids, *rest, **options)
 
     monkeypatch.setattr("strata_core.engine.sampler.Sampler.pick", lambda *_: ord("a"))
-    monkeypatch.setattr(Sequence, "window", held)
+    monkeypatch.setattr(Sequence, "decode", held)
     with served.complete(max_tokens=200, stream=True) as stream:
         assert next(stream).choices[0].text == "a"
     served.until(0, 0)
     left.set()
     served.complete(max_tokens=1)
-    assert len(windows) <= 1
+    assert len(steps) <= 1
 
 
 def test_a_failure_of_the_device_reaches_the_client_and_the_server_goes_on(served, monkeypatch):
@@ -276,7 +276,7 @@ def test_a_failure_of_the_device_reaches_the_client_and_the_server_goes_on(serve
         raise BackendError("the device was lost")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Sequence, "window", fail)
+        patch.setattr(Sequence, "decode", fail)
         with pytest.raises(openai.InternalServerError, match="device was lost"):
             served.complete()
         with pytest.raises(openai.APIError, match="device was lost"):

@@ -160,7 +160,7 @@ def test_every_value_tried_is_one_that_its_tunable_takes():
 
 @pytest.mark.parametrize("probe", [probes.resident, probes.missing, probes.gated])
 def test_a_probe_repeats_itself_on_a_stand_in_of_the_models_widths(backend_name, model, tmp_path, monkeypatch, probe):
-    for name, size in (("_PROMPTS", (12, 32)), ("_GATED_HIDDEN", 64), ("_GATED_COPIES", 1)):
+    for name, size in (("_PROMPTS", (12, 32)), ("_HIDDEN", 64), ("_COPIES", 1)):
         monkeypatch.setattr(probes, name, size)
     with ModelFile(model) as file:
         write_stand_in(Widths.of(file), tmp_path / "s.gguf")
