@@ -223,7 +223,7 @@ def test_a_verdict_lasts_as_long_as_the_libraries_that_it_judged(toolchain, monk
         monkeypatch.setattr(self_check, "attention_error", lambda _: checks.append("attention") or 0)
         backend = SimpleNamespace(builder=Builder(toolchain), device=SimpleNamespace(name="a device"))
         backend.builder.build(UNITS)
-        assert not self_check.needs_portable_gemv(backend, TYPES["Q4_K"], "portable")
+        assert not self_check.needs_portable_gemv(backend, TYPES["Q4_K"])
         assert self_check.tiles_are_right(backend, TYPES["Q4_K"])
         return checks
 
