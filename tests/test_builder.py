@@ -332,7 +332,7 @@ def test_a_cache_folder_that_cannot_be_made(toolchain, monkeypatch):
         Builder(toolchain).build(UNITS)
 
 
-def test_an_absent_compiler_comes_with_its_mend(monkeypatch):
+def test_an_absent_compiler_comes_with_its_remedy(monkeypatch):
     with pytest.raises(BackendError, match="install it, or set STRATA_TEST_COMPILER"):
         find_compiler("STRATA_TEST_COMPILER", ["no-such-compiler"], "install it")
     monkeypatch.setenv("STRATA_TEST_COMPILER", "no-such-compiler")

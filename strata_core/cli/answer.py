@@ -49,11 +49,11 @@ class Answer:
         first, *others = self._steps
         reused = f", {self._reused:,} reused" if self._reused else ""
         speed = f" at {len(others) / sum(others):,.1f} tok/s" if others else ""
-        guessed, accepted = (
+        drafted, accepted = (
             self._model.drafted - self._drafts_before[0],
             self._model.accepted - self._drafts_before[1],
         )
-        drafts = f", with {accepted:,} of {guessed:,} guesses right" if guessed else ""
+        drafts = f", with {accepted:,} of {drafted:,} draft tokens accepted" if drafted else ""
         hits = f"; expert hits: {(self._model.stats - self._stats_before).hit_rate:.1%}"
         note(
             f"prompt: {self._read:,} at {self._read / first:,.1f} tok/s{reused}; "

@@ -44,4 +44,4 @@ def timed(label: str, queues: Queues) -> Iterator[None]:
         total, busy = seconds(work[0].start, work[-1].end), sum(seconds(start, end) for _, start, end in copies)
     phases["waiting"] = total - sum(phases.values())
     listed = ", ".join(f"{name} {1e3 * phases[name]:.1f}" for name in sorted(phases, key=lambda name: -phases[name]))
-    print(f"{label}: {1e3 * total:.1f} ms = {listed}; link busy {busy / total:.0%}", file=sys.stderr)
+    print(f"{label}: {1e3 * total:.1f} ms = {listed}; PCIe busy {busy / total:.0%}", file=sys.stderr)

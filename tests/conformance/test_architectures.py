@@ -160,7 +160,7 @@ def test_a_generation_outlives_a_step_that_spoilt_its_recurrent_state(folder, mo
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "qwen4exp"])
-def test_guesses_that_are_partly_wrong_change_no_token(backend_name, folder, monkeypatch, name):
+def test_drafts_that_are_partly_wrong_change_no_token(backend_name, folder, monkeypatch, name):
     prompt, path, rng = oracle(folder, name)[0][:30], folder / f"{name}-F32.gguf", np.random.default_rng(0)
     with strata.load(path, backend_name, max_context=64) as model:
         text = prompt + generated(model, prompt, 35, temperature=1, seed=3)

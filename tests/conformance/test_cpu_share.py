@@ -300,7 +300,7 @@ def test_an_interrupted_prompt_leaves_no_errand_behind(gpu, tmp_path, settings, 
         assert np.array_equal(model.logits(ids), expected)  # both from an empty cache
 
 
-def test_guesses_keep_no_expert_out_of_an_empty_slot(gpu, tmp_path, settings):
+def test_prefetches_keep_no_expert_out_of_an_empty_slot(gpu, tmp_path, settings):
     """What the CPU computes is not kept, and so is the likeliest guess for the next prompt."""
     path, residents = write_model(tmp_path / "m.gguf", layers=3, hidden=64, expert_width=64, heads=2), []
     for mib in (0, 1):

@@ -82,7 +82,7 @@ def test_a_good_guess_has_been_read_before_it_is_needed(backend_name, model_path
     assert found_on_the_host(1) > found_on_the_host(0)
 
 
-def test_a_file_cut_short_is_an_error_and_can_be_mended(backend_name, experts_path):
+def test_a_file_cut_short_is_an_error_and_can_be_repaired(backend_name, experts_path):
     whole = experts_path.read_bytes()
     with strata.open_experts(experts_path, backend_name, 8, host_cache=8) as experts:
         calls = call_for([0, 1, 14, 15]), call_for(*[[12, 13]] * 9)

@@ -11,7 +11,6 @@ from contextlib import ExitStack
 
 import gguf
 import numpy as np
-import openai
 import pytest
 
 import strata_core as strata
@@ -251,6 +250,8 @@ def test_inspect_plans_a_dense_model(dense, command):
 
 @pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's own
 def test_serve_answers_with_a_dense_model(dense):
+    import openai  # a GPU machine can run the rest of this file without it
+
     with strata.load(dense, "cpu", max_context=32) as model:
         expected = "".join(model.generate("31415", 12, chat=True))
     words = [sys.executable, "-m", "strata_core", "serve", dense, "--port", "0", "--max-context", "32", *CPU]

@@ -52,7 +52,7 @@ def test_a_whole_model_matches_the_reference_with_its_copies_on_a_second_stream(
     with strata.load(path, "rocm", "25%", max_context=64) as model:
         assert relative_error(model.logits(ids), reference_logits(path, ids)) < 2e-3
     assert hip.calls["hipStreamWaitEvent"] and not hip.events
-    assert "link busy" in capsys.readouterr().err
+    assert "PCIe busy" in capsys.readouterr().err
 
 
 def test_a_refused_allocation_leaves_no_error_behind(hip):

@@ -1,6 +1,6 @@
 // Helpers that the GPU kernels share (vector loads, warp and block reductions), built on a vendor's primitives.h.
 //
-// The primitives have SYCL's names: a subgroup is a warp (a wave, on AMD), shared memory is shared memory (LDS), and an
+// The primitives have SYCL's names: a subgroup is a warp (a wave, on AMD), local memory is shared memory (LDS), and an
 // Item is a thread. item.stage() is an asynchronous 16-byte copy from global to shared memory (cp.async).
 //
 // A kernel is a struct of its arguments with kMaxThreads and `void operator()(Item) const`. It may start while the

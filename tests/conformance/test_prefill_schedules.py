@@ -212,7 +212,7 @@ def test_a_staged_walk_brings_what_the_last_prompt_missed_before_the_router_and_
 
 
 @pytest.mark.parametrize("slots", [4, 9, 32, 63])
-def test_wrong_guesses_change_no_bit_and_no_slot(backend_name, model_path, settings, slots):
+def test_wrong_prefetches_change_no_bit_and_no_slot(backend_name, model_path, settings, slots):
     settings(PROMPT_GUESS_MIB=1, PROMPT_WAVE=3)
     rng = np.random.default_rng(slots)
     with (
@@ -258,7 +258,7 @@ def test_timing_accounts_for_each_chunk(backend_name, model_path, settings, caps
     settings(PREFILL_TIMING=1)
     with strata.load(model_path, backend_name, cache, 64, prefill=16) as model:
         model.logits(IDS)
-    lines = re.findall(r"prompt of (\d+) tokens: (\S+) ms = (.*); link busy (\S+)%", capsys.readouterr().err)
+    lines = re.findall(r"prompt of (\d+) tokens: (\S+) ms = (.*); PCIe busy (\S+)%", capsys.readouterr().err)
     assert [line[0] for line in lines] == ["16", "8"]
     for _, total, listed, busy in lines:
         phases = {name: float(time) for name, time in map(str.split, listed.split(", "))}
