@@ -45,6 +45,15 @@ def test_a_pause_ends(monkeypatch):
     assert not policy.is_paused
 
 
+def test_only_late_steps_in_a_row_pause_offloading():
+    policy = OffloadPolicy(PCIE)
+    for is_late in (True, False, True):
+        policy.saw_answer(is_late, 10)
+        assert not policy.is_paused
+    policy.saw_answer(True, 10)
+    assert policy.is_paused
+
+
 def test_prefill_gives_the_cpu_what_it_can_finish_while_pcie_brings_the_rest():
     policy, singles = OffloadPolicy(PCIE), np.ones(40, int)
     policy.saw_prefill(singles[:10], 10 * 2.9 * PCIE)

@@ -268,7 +268,7 @@ def test_a_late_answer_ends_the_share_of_its_step_alone(gpu, tmp_path, settings,
 
 
 @pytest.mark.parametrize("is_mapped", [1, 0])
-def test_a_late_answer_pauses_offloading(gpu, path, settings, monkeypatch, is_mapped):
+def test_two_late_answers_pause_offloading(gpu, path, settings, monkeypatch, is_mapped):
     settings(CPU_SHARE="auto", REGISTER_MAPPING=is_mapped)
     monkeypatch.setattr(offload, "_is_wanted", lambda *_: True)
     monkeypatch.setattr(OffloadPolicy, "pays", lambda *_: True)
@@ -279,10 +279,10 @@ def test_a_late_answer_pauses_offloading(gpu, path, settings, monkeypatch, is_ma
     with strata.open_experts(path, gpu, SLOTS) as experts:
         worker = routed_experts(experts).offload._worker
         worker.doorbell = Late(worker.doorbell, worker.bell)
-        for layer in (0, 1):
+        for layer in (0, 1, 0):
             call = routed(rng, 1)
             assert relative_error(experts(layer, *call), expert_sum(path, layer, *call)) < TOLERANCE
-        assert worker.bell[ops.Bell.RUNG] == 1
+        assert worker.bell[ops.Bell.RUNG] == 2
 
 
 def test_an_interrupted_prompt_leaves_no_errand_behind(gpu, tmp_path, settings, monkeypatch):

@@ -27,7 +27,7 @@ from strata_core.util.sizes import MIB
 _MAX_TOKENS = 512  # in a longer prefill, hardly an expert has few enough tokens for the CPU
 # Polls of the doorbell before a device gives up. One takes a GPU 1 to 2 µs, and a display's watchdog allows 2 s.
 _TIMEOUT = {"gpu": 1 << 18, "processor": 1 << 30}
-_LATE = 1 / 256  # of the timeout. With `auto`, a wait this long pauses offloading.
+_LATE = 1 / 256  # of the timeout. With `auto`, a wait this long counts as late.
 _FRACTION_STEPS = 32  # a change of less than one of these is not worth a copy to the device
 
 
@@ -122,8 +122,10 @@ class CpuOffload:
                 yield True
             if self.timed_out and self._source.uses_ring:
                 self._cache.clear()
-            if policy and (self.timed_out or bell[ops.Bell.WAS_LATE]):
+            if policy and self.timed_out:
                 policy.pause(perf_counter() - start)
+            elif policy:
+                policy.saw_answer(bool(bell[ops.Bell.WAS_LATE]), perf_counter() - start)
         else:
             yield False
         if policy:

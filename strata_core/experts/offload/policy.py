@@ -40,7 +40,7 @@ class OffloadPolicy:
 
     def __init__(self, pcie_seconds: float) -> None:
         """An expert takes `pcie_seconds` to fetch. Until it is measured, the CPU is taken to be as fast."""
-        self._pcie_seconds, self._paused_until = pcie_seconds, 0.0
+        self._pcie_seconds, self._paused_until, self._was_late = pcie_seconds, 0.0, False
         self._misses_per_layer = defaultdict[Hashable, _Ratio](_Ratio)
         self._cpu_seconds = defaultdict[Hashable, _Ratio](_Ratio)  # for an expert
         self._prefill_seconds = _Ratio()  # for an expert with one token
@@ -52,6 +52,12 @@ class OffloadPolicy:
     def pause(self, step_seconds: float) -> None:
         self._paused_until = monotonic() + _PAUSE * step_seconds
         logging.getLogger("strata").debug(f"the CPU was late, so offloading pauses for {_PAUSE * step_seconds:.2f} s")
+
+    def saw_answer(self, is_late: bool, step_seconds: float) -> None:
+        """Two late steps in a row pause offloading. An idle host is late now and then too, as at a page fault."""
+        if is_late and self._was_late:
+            self.pause(step_seconds)
+        self._was_late = is_late
 
     def decode_fraction(self, kind: Hashable) -> float:
         return self._pcie_seconds / (self._pcie_seconds + self._cpu_seconds[kind].value(self._pcie_seconds))
