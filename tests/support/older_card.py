@@ -69,7 +69,7 @@ def _is_proved():
 def pytest_sessionfinish(session):
     mapped = Path("/proc/self/maps").read_text()
     for path in Builder(toolchain(_card())).folder.glob("*.so"):
-        if path.stem != BINDING and str(path.resolve()) in mapped and (count := launches(path)):
+        if not path.name.startswith(BINDING) and str(path.resolve()) in mapped and (count := launches(path)):
             library = ctypes.CDLL(str(path))
             _libraries.append((count, library.older_card_architecture(), library.older_card_occupancy(TILE_KIB)))
     if hasattr(session.config, "workeroutput"):
