@@ -112,6 +112,15 @@ def test_added_tokens_bos_and_stops():
     assert tiny([("<|end|>", 3), ("<|return|>", 3)]).stop_ids == {263}
 
 
+@pytest.mark.parametrize(
+    ("fields", "prefix"),
+    [({"pre": "llama-bpe"}, [262]), ({"pre": "llama-bpe", "add_bos_token": False}, []), ({"pre": "smollm"}, [])],
+)
+def test_llama_3_takes_bos_unless_its_file_says_otherwise_as_in_llama_cpp(fields, prefix):
+    tokenizer = tiny([("<s>", 3)], bos_token_id=262, **fields)
+    assert tokenizer.encode("a") == prefix + tokenizer.encode("a", add_bos=False)
+
+
 def test_channels_are_shown_and_a_conversation_keeps_only_the_answer():
     marks = [(mark, 3) for mark in ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")]
     reasoning = "<|channel|>analysis<|message|>Hm."

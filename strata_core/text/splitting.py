@@ -11,6 +11,7 @@ class Splitting:
     patterns: tuple[str, ...]  # Applied in turn; each match, and each gap between matches, becomes a word.
     composes: bool = False  # Text is first normalised to NFC.
     whole_words: bool = False  # A word that is in the vocabulary is one token, whatever the merges would make of it.
+    adds_bos: bool = False  # Text starts with BOS unless the file says otherwise. Many Llama 3 files do not say.
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -37,7 +38,7 @@ SPLITTINGS = {
     "default": Splitting((_GPT2,)),
     "gpt-2": Splitting((_GPT2,)),
     "gpt-4o": Splitting((_GPT4O,), whole_words=True),
-    "llama-bpe": Splitting((_LLAMA3,), whole_words=True),
+    "llama-bpe": Splitting((_LLAMA3,), whole_words=True, adds_bos=True),
     "qwen2": Splitting((_QWEN2,), composes=True),
     "qwen35": Splitting((_QWEN35,), composes=True),
     # Granite's files carry this name. llama.cpp splits digits off first; granite's own tokenizer does not.

@@ -69,7 +69,7 @@ class Tokenizer:
         bos, eos, eot, eom = (_token_id(metadata, role, len(self._tokens)) for role in ("bos", "eos", "eot", "eom"))
         self.bos_text = "" if bos is None else self.decode([bos])
         self.eos_text = "" if eos is None else self.decode([eos])
-        self._prefix = _prefix(metadata, bos)
+        self._prefix = _prefix(metadata, bos, by_default=splitting.adds_bos and bos is not None)
 
         ends = {text: i for i, text in added.items() if text in END_OF_TURN and self._types[i] == CONTROL}
         self._shown = CHANNEL_MARKS if "<|return|>" in ends else frozenset()
@@ -78,7 +78,7 @@ class Tokenizer:
         self.stop_ids = frozenset(i for i in (eos, eot, eom, *ends.values()) if i is not None)
 
     def encode(self, text: str, add_bos: bool = True) -> list[int]:
-        """Tokenizes text, with BOS only if the file asks for it. A chat template's output needs `add_bos=False`."""
+        """Tokenizes text, with BOS only if the model takes one. A chat template's output needs `add_bos=False`."""
         if not isinstance(text, str):
             raise InputError(f"text must be a str, not {type(text).__name__}")
         try:
@@ -192,8 +192,8 @@ def _token_id(metadata: Mapping[str, Any], role: str, count: int) -> int | None:
     return int(metadata[key])
 
 
-def _prefix(metadata: Mapping[str, object], bos: int | None) -> list[int]:
-    asks = metadata.get("tokenizer.ggml.add_bos_token", False)
+def _prefix(metadata: Mapping[str, object], bos: int | None, by_default: bool) -> list[int]:
+    asks = metadata.get("tokenizer.ggml.add_bos_token", by_default)
     if not isinstance(asks, int | np.integer | np.bool_):
         raise ModelFileError("tokenizer.ggml.add_bos_token must be true or false")
     if not asks:
