@@ -1,4 +1,4 @@
-"""STRATA_CPU_SHARE=auto against 0 where a share has little to gain: few cores, or a busy host."""
+"""Compare STRATA_CPU_SHARE=auto with 0 where CPU offload has little to gain: few cores, or a busy host."""
 
 import argparse
 import os

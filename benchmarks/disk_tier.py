@@ -51,7 +51,7 @@ def evict(file: ModelFile) -> None:
 
 
 def direct_rate(shard: Shard) -> float:
-    """In long runs, with many reads in flight."""
+    """Measures the disk's rate in long runs, with many reads in flight."""
     piece = min(64 * MIB, shard.nbytes)
     offsets = range(0, min(shard.nbytes - piece + 1, 8 * piece), piece)
     with closing(Disk([shard], 16)) as disk:

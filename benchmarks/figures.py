@@ -14,7 +14,7 @@ STRATA = "-m", "strata_core"
 
 
 def resident_bytes() -> int:
-    """Of this process, without the pages of files. Pinned memory may count as shared."""
+    """Returns this process's resident memory, without the pages of files. Pinned memory may count as shared."""
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return 1024 * sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem"))
 
@@ -22,7 +22,7 @@ def resident_bytes() -> int:
 def bench(
     model: Path, *flags: str, cpu_share: str, variables: Mapping[str, str] = {}, program: Sequence[str] = STRATA
 ) -> dict[str, Any]:
-    """The report of `strata bench`, from a new process. `program` is what Python runs as `strata`."""
+    """Returns the report of `strata bench`, from a new process. `program` is what Python runs as `strata`."""
     command = [sys.executable, *program, "bench", str(model), *flags, "--json"]
     environment = {**os.environ, "STRATA_CPU_SHARE": cpu_share, **variables}
     report: dict[str, Any] = json.loads(subprocess.check_output(command, env=environment))
@@ -40,7 +40,7 @@ def speed_ratio(workload: str, ours: Sequence[float], theirs: Sequence[float]) -
 
 
 def print_heading(*names: str, labels: int = 1) -> None:
-    """Of a Markdown table, whose first columns hold `labels`, and the others numbers."""
+    """Prints the heading of a Markdown table, whose first columns hold `labels`, and the others numbers."""
     print_row(names)
     print("|" + "---|" * labels + "--:|" * (len(names) - labels))
 

@@ -1,4 +1,4 @@
-"""Times ggml's products through its C interface."""
+"""Times ggml's GEMVs through its C interface."""
 
 import ctypes
 import os

@@ -25,6 +25,6 @@ class LlamaCpu:
         return np.frombuffer(self._run(ids, flash_attention, "logits"), np.float32).reshape(len(ids), -1)
 
     def seconds(self, ids: Sequence[int], prompt: int, flash_attention: bool) -> tuple[float, float]:
-        """For the first `prompt` ids together, and for the rest one at a time."""
+        """Times the prefill of the first `prompt` ids, and the decoding of the rest."""
         prompting, decoding = map(float, self._run(ids, flash_attention, "time", str(prompt)).split())
         return prompting, decoding

@@ -1,4 +1,4 @@
-"""Time one token's products for each weight type, beside ggml's kernels, with the weights rotated past the caches.
+"""Time one token's GEMVs for each weight type, beside ggml's kernels, with the weights rotated past the caches.
 
 A time is that of a whole graph of products, divided by their number. It includes quantising the input on both sides.
 On the CPU, ggml's weights stay in their blocks. llama.cpp repacks some types, and is faster than this shows for those.
@@ -32,7 +32,7 @@ NOT_IN_GGML_CUDA = ("TQ1_0", "TQ2_0")
 
 @dataclass(frozen=True)
 class Shape:
-    experts: int  # 1 is a dense product
+    experts: int  # 1 is a dense GEMV
     rows: int
     columns: int
     inputs: int = 1  # down takes a different input for each expert

@@ -1,4 +1,4 @@
-"""Where a decoded token's time goes on the trace model: how long the GPU, the link and the CPU are each busy.
+"""Show where a decoded token's time goes on the trace model: how long the GPU, PCIe and the CPU are each busy.
 
 The device's side is from PyTorch's profiler, which needs CUDA. Kernels overlap, so each is charged from the end of the
 one before it. The link counts as busy during the kernels that pull misses, beyond what those take with none.

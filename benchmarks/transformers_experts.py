@@ -39,7 +39,7 @@ def with_own_experts(checkpoint: str, path: Path, options: dict[str, Any]) -> An
 
 
 def answer(name: str, model: Any, prompts: list[Tensor], tokens: int) -> list[tuple[Tensor, Tensor]]:
-    """For each prompt, the new ids and the logits that chose them. The speed includes reading the prompt."""
+    """Returns, for each prompt, the new ids and the logits that chose them. The speed includes reading the prompt."""
     model.generate(prompts[0].to(model.device), max_new_tokens=3, do_sample=False)  # compiles and records
     answers, speeds = [], []
     for prompt in prompts:

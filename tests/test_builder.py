@@ -159,7 +159,7 @@ def test_a_new_package_rebuilds_the_libraries_that_use_it(toolchain, monkeypatch
 
 
 def test_the_real_keys_cover_exactly_the_files_that_the_preprocessor_reads(tmp_path, monkeypatch):
-    """So a GPU kernel never rebuilds the cpu backend. Each copied file is edited in turn."""
+    """A change to a GPU kernel therefore never rebuilds the cpu backend. Each copied file is edited in turn."""
     backend = open_backend("cpu")
     real = backend.plugin.toolchain(backend.device.architecture, 32)
     original, common, cpu = keys(Builder(real)), tmp_path / "common", tmp_path / "cpu"

@@ -17,7 +17,7 @@ from support.tiny_models import write_model
 
 
 class TraceModel:
-    """Model and context in one. Token t is followed by t + step, a window takes 10 ms, and a prompt only misses."""
+    """An engine and its sequence. Token t is followed by t + step, decode takes 10 ms, and prefill only misses."""
 
     def __init__(self, monkeypatch, vocabulary=10_000, step=1, prompt_seconds=(7.0, *[9.0, 0.2, 0.5, 0.1, 0.8] * 3)):
         self.network, self._step = SimpleNamespace(vocabulary=vocabulary), step
@@ -75,7 +75,7 @@ def test_ids_wrap_round_a_small_vocabulary(monkeypatch, step, on_trace):
     assert model.length == model.room
 
 
-def test_windows_alone_start_where_decoding_would_have_ended(monkeypatch):
+def test_decode_batches_alone_start_where_decoding_would_have_ended(monkeypatch):
     model = TraceModel(monkeypatch)
     assert workloads.run_workloads(model, ["window4"], 8)["on_trace"] is None
     assert model.calls == [("prompt", 0, 0, 520), ("window", 520, 520, 4)]

@@ -61,9 +61,9 @@ def rng():
 
 
 @every_type
-def test_products_conform(arena, rng, name):
+def test_gemvs_conform(arena, rng, name):
     test_products.test_random_blocks_with_ragged_rows_and_columns(arena, rng, TYPES[name])
-    test_products.test_a_token_gets_the_same_bits_in_any_window(arena, rng, TYPES[name])
+    test_products.test_a_token_gets_the_same_bits_in_any_batch(arena, rng, TYPES[name])
     test_products.test_zero_gives_zero_and_nan_stays_in_its_own_token(arena, rng, TYPES[name])
 
 
@@ -119,7 +119,7 @@ def test_attention_conforms(arena, shape):
 def test_rows_conform(arena, rng):
     for activation in filter(None, ops.Activation):
         test_rows.test_activations_with_biases_clamps_and_padding(arena, rng, activation, 77)
-    test_rows.test_normalise_adds_its_terms_first(arena, rng, 100, 3)
+    test_rows.test_rmsnorm_adds_the_weighted_sum_first(arena, rng, 100, 3)
 
 
 @every_build

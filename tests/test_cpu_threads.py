@@ -59,7 +59,7 @@ def test_two_callers_on_each_of_two_caches_that_fill_through_the_ring(path, sett
 
 
 class Device:
-    """Does what kernels/errand.h does, from Python."""
+    """Does what backends/common/gpu/offload.h does, from Python."""
 
     def __init__(self, backend, path):
         memory = backend.memory
@@ -102,7 +102,7 @@ def test_a_quarter_of_the_cores_are_left_free_beside_a_gpu(monkeypatch, cores, w
         assert host.device.cores == workers
 
 
-def test_the_doorbell_serves_rings_and_its_own_errands_through_rests_and_stops(path):
+def test_the_doorbell_serves_rings_and_its_own_jobs_through_rests_and_stops(path):
     rng = np.random.default_rng(0)
     with opened_device(path) as device:
         doorbell = device.host.doorbell
@@ -146,7 +146,7 @@ with opened_device(sys.argv[1]) as device:
 """
 
 
-def test_an_errand_is_done_even_if_the_system_refuses_its_workers(path, tmp_path, request):
+def test_an_offload_job_is_done_even_if_the_system_refuses_its_workers(path, tmp_path, request):
     subprocess.run([sys.executable, "-c", WITHOUT_THREADS, path, tmp_path / "y"], check=True, cwd=request.path.parent)
     expected = expert_sum(path, 0, *routed(np.random.default_rng(0)))
     assert relative_error(np.load(tmp_path / "y.npy"), expected) < TOLERANCE

@@ -20,7 +20,7 @@ from support.tiny_models import write_model
         ([*range(30), *range(12)], 0, []),
     ],
 )
-def test_a_guess_follows_the_latest_match_and_grows_with_it(history, most, guessed):
+def test_a_draft_follows_the_latest_match_and_grows_with_it(history, most, guessed):
     assert LookupDrafter(history).draft(most) == guessed
     lookup = LookupDrafter(growing := [])
     for token in history:

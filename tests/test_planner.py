@@ -1,4 +1,4 @@
-"""The memory plan, on machines that are imagined and on the CPU."""
+"""The memory plan, in dry runs for other machines and on the CPU."""
 
 import json
 import logging

@@ -68,7 +68,7 @@ def test_an_installed_plugin_is_found_and_used(outside, site, monkeypatch):
     assert not outside.buffers
 
 
-def test_a_tuned_table_chooses_the_product_and_a_variable_wins(outside, tmp_path, monkeypatch):
+def test_a_tuned_table_chooses_the_gemv_and_a_variable_wins(outside, tmp_path, monkeypatch):
     (tmp_path / "tuned.toml").write_text('version = 1\nKERNEL_PRODUCT = { value = "portable", evidence = "measured" }')
     monkeypatch.setenv("STRATA_TUNED", str(tmp_path / "tuned.toml"))
     assert products_used(outside) == ["portable"]
@@ -77,7 +77,7 @@ def test_a_tuned_table_chooses_the_product_and_a_variable_wins(outside, tmp_path
 
 
 @pytest.mark.parametrize("name", ["portable", " PORTABLE "])
-def test_a_variable_chooses_the_product(outside, monkeypatch, name):
+def test_a_variable_chooses_the_gemv(outside, monkeypatch, name):
     monkeypatch.setenv("STRATA_KERNEL_PRODUCT", name)
     assert products_used(outside) == ["portable"]
 
@@ -94,13 +94,13 @@ def test_a_refusal_gives_each_reason_and_returns_the_memory(outside):
     assert not outside.buffers
 
 
-def test_a_wrong_fast_product_gives_way_to_the_portable_one(outside, caplog):
+def test_a_wrong_fast_gemv_gives_way_to_the_portable_one(outside, caplog):
     outside.broken.add("fast")
     assert products_used(outside) == ["portable"]
     assert [record.levelname for record in caplog.records if "wrong results" in record.message] == ["WARNING"]
 
 
-def test_with_no_right_product_nothing_is_computed(outside):
+def test_with_no_right_gemv_nothing_is_computed(outside):
     outside.broken.update(["fast", "portable"])
     with pytest.raises(strata.StrataError, match="no F32 product is right"):
         products_used(outside)
@@ -152,7 +152,7 @@ def test_a_build_is_loaded_from_a_folder_whose_name_is_not_utf_8(tmp_path, monke
         assert (strata.Linear(weights, backend="cpu")(weights) == 32).all()
 
 
-def test_the_doctor_tests_the_fast_product_and_not_its_stand_in(outside, capsys):
+def test_the_doctor_tests_the_fast_gemv_and_not_its_stand_in(outside, capsys):
     outside.broken.add("fast")
     assert main(["doctor", "--test", "--backend", "outside", "--types", "F32", "--json"]) == 1
     out, err = capsys.readouterr()

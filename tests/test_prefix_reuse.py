@@ -27,7 +27,7 @@ def model(path, backend_name, monkeypatch):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """(position, tokens, is_prefill) of each step."""
+    """Collects the (position, tokens, is_prefill) of each step."""
     steps, run = [], Sequence._run
 
     def recorded(self, ids, is_prefill, logit_rows):
@@ -70,7 +70,7 @@ def test_generated_tokens_are_read_again_as_a_prompt(model, reads):
     assert reads[-1] == (30, 7, True)
 
 
-def test_a_prompt_after_a_window_is_not_reused(model):
+def test_a_prefill_after_a_decode_step_is_not_reused(model):
     context = engine_of(model).emptied()
     context.prefill(PROMPT[:5])
     context.decode(PROMPT[5:6])

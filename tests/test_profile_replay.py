@@ -18,7 +18,7 @@ from strata_core.util.errors import InputError
 
 
 def visits(ids):
-    """Each as a set of (layer, expert), in the order of decoding."""
+    """Returns each visit as a set of (layer, expert), in the order of decoding."""
     layers, tokens, _ = ids.shape
     return [frozenset((n, int(e)) for e in ids[n, token] if e >= 0) for token in range(tokens) for n in range(layers)]
 
@@ -46,7 +46,7 @@ def listed_lru_misses(needs, slots):
 
 
 def tiny_case(seed):
-    """With padding and repeats."""
+    """Makes a small routing, with padding and repeats."""
     rng = np.random.default_rng(seed)
     layers, choices = rng.integers(1, 4, 2)
     ids = rng.integers(-1, 4, (layers, rng.integers(1, 10), choices)).astype(np.int16)

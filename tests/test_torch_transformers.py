@@ -27,13 +27,13 @@ def pairs(tmp_path_factory):
 
 
 def errors(ours, theirs):
-    """Relative, for each token."""
+    """Returns each token's relative error."""
     return (torch.as_tensor(ours) - theirs).norm(dim=-1) / theirs.norm(dim=-1)
 
 
 @torch.no_grad()
 def logits_and_routes(model, ids=IDS):
-    """[sequences, tokens, vocabulary], and the chosen experts as [sequences, tokens, layers * k]."""
+    """Returns logits [sequences, tokens, vocabulary], and the chosen experts as [sequences, tokens, layers * k]."""
     routes = []
     experts = [module for name, module in model.named_modules() if name.endswith(".experts")]
     hooks = [module.register_forward_pre_hook(lambda _, call: routes.append(call[1].sort()[0])) for module in experts]
@@ -142,7 +142,7 @@ def test_dense_experts_are_never_made_or_needed(pairs, model_type, tmp_path, mon
 
 
 def test_a_checkpoint_with_mxfp4_experts_is_taken(pairs, tmp_path):
-    """As gpt-oss is released."""
+    """gpt-oss is released in this form."""
 
     def packed(tensors):
         for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
@@ -157,7 +157,7 @@ def test_a_checkpoint_with_mxfp4_experts_is_taken(pairs, tmp_path):
 
 
 def test_a_checkpoint_in_fp8_is_unpacked(pairs, tmp_path):
-    """As DeepSeek-V4 is released. With scales that are powers of two, both forms hold exactly the same numbers."""
+    """DeepSeek-V4 is released so. With scales that are powers of two, both forms hold the same numbers."""
 
     def in_fp8(tensors, unpacked=False):
         matrices = ("wq_a", "wq_b", "wo_a", "wo_b", "w1", "w2", "w3")

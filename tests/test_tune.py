@@ -95,7 +95,7 @@ def test_only_a_real_gain_with_right_results_is_kept(machine, tune, tuned):
     assert (chosen.value, chosen.source, chosen.evidence) == (7, "tuned file", "measured")
 
 
-def test_products_must_also_match_the_dequantiser(machine, tune, monkeypatch):
+def test_gemvs_must_also_match_the_dequantiser(machine, tune, monkeypatch):
     machine.costs = {1: 0.5}
     monkeypatch.setattr(search, "matmul_error", lambda *_, **__: 0.1)
     assert tune()["trials"][0]["verdict"] == "its products are wrong"

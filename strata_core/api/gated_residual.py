@@ -52,23 +52,21 @@ class GatedResidual(ArrayLayer):
         backend: str = "auto",
         device: int | None = None,
     ) -> None:
-        count, gains = (
-            checked_integer(streams, "streams", 1, ops.MAX_STREAMS),
-            checked_array(norm, "norm", "f", (None,)),
-        )
+        count = checked_integer(streams, "streams", 1, ops.MAX_STREAMS)
+        norm = checked_array(norm, "norm", "f", (None,))
         types = type if isinstance(type, tuple) and len(type) == 3 else (type,) * 3
-        hidden, rank = len(gains) // count, len(checked_array(down, "down", "fiu", (None, None)))
-        if len(gains) % (8 * count) or not 0 < hidden <= MAX_HIDDEN:
-            raise InputError(f"norm has {len(gains)} gains; a stream needs a multiple of 8, up to {MAX_HIDDEN}")
+        hidden, rank = len(norm) // count, len(checked_array(down, "down", "fiu", (None, None)))
+        if len(norm) % (8 * count) or not 0 < hidden <= MAX_HIDDEN:
+            raise InputError(f"norm has {len(norm)} gains; a stream needs a multiple of 8, up to {MAX_HIDDEN}")
         if rank % 8 or rank > ops.MAX_RANK:
             raise InputError(f"down has {rank} rows; the rank must be a multiple of 8, up to {ops.MAX_RANK}")
         if not isinstance(epsilon, int | float | np.floating) or not 0 <= epsilon < 1e38:
             raise InputError(f"epsilon must be a number that is not negative, not {quoted(epsilon)}")
         weights = [
-            checked_weight(gains.astype(np.float32)[None], None, "norm"),
-            _checked_matrix(down, types[0], "down", rank, len(gains)),
-            _checked_matrix(up, types[1], "up", len(gains), rank),
-            *([] if inject is None else [_checked_matrix(inject, types[2], "inject", count, len(gains))]),
+            checked_weight(norm.astype(np.float32)[None], None, "norm"),
+            _checked_matrix(down, types[0], "down", rank, len(norm)),
+            _checked_matrix(up, types[1], "up", len(norm), rank),
+            *([] if inject is None else [_checked_matrix(inject, types[2], "inject", count, len(norm))]),
         ]
         super().__init__(open_backend(backend, device))
         with self._opening():

@@ -83,7 +83,7 @@ class Model:
 
 
 def engine_of(model: Model) -> Engine:
-    """This is the one way in for the project's own tests and benchmarks. It is not public."""
+    """Returns the model's engine, for the project's own tests and benchmarks. It is not public."""
     return model._engine
 
 

@@ -51,9 +51,8 @@ class PendingModel:
     def load(self, max_context: int) -> Engine:
         with self.file:
             backend, budget = self._backend or open_backend(*self._device), self._request.expert_cache
-            if (
-                budget.unit != "auto" and self.network.experts
-            ):  # the cache is made last, so refuse one that is too small now
+            # The cache is made last, so refuse one that is too small now.
+            if budget.unit != "auto" and self.network.experts:
                 plan_cache(self.network.experts, budget, backend.device.max_allocation)
             return Engine(backend, self.network, self._request, max_context, self._history, self._draft)
 

@@ -89,8 +89,8 @@ def _route(arguments: Namespace) -> Profile:
     with pending.load(len(ids)) as model, progress("routing", len(ids), "token") as bar:
         sequence = model.emptied()
         for first in range(0, len(ids), MAX_DECODE_TOKENS):
-            sequence.decode(window := ids[first : first + MAX_DECODE_TOKENS], logit_rows=0)
-            bar.update(len(window))
+            sequence.decode(batch := ids[first : first + MAX_DECODE_TOKENS], logit_rows=0)
+            bar.update(len(batch))
     return recording.profile()
 
 

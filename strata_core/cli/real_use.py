@@ -62,7 +62,7 @@ class _Sequence:
         return self._watch.time_prompt(self._ids(0, tokens))
 
     def decode(self, tokens: int, steps: int) -> float:
-        return self._watch.time_windows([self._ids(step * tokens, tokens) for step in range(steps)])
+        return self._watch.time_batches([self._ids(step * tokens, tokens) for step in range(steps)])
 
     def turn(self, tokens: int) -> float:
         seconds = self.prefill(tokens)

@@ -49,9 +49,9 @@ class Stopwatch:
         self.read(ids)
         return perf_counter() - start
 
-    def time_windows(self, windows: list[list[int]]) -> float:
+    def time_batches(self, batches: list[list[int]]) -> float:
         start = perf_counter()
-        for ids in windows:
+        for ids in batches:
             self._context.decode(ids)[0].argmax()
         return perf_counter() - start
 

@@ -84,7 +84,7 @@ def _decode_batches(watch: Stopwatch, starts: range) -> None:
     if not watch.length:  # decode was left out, and attention should still see as long a context
         watch.read(_ids(watch, 0, starts[0]))
     with watch.measuring("window4", "tok/s") as result:
-        result["value"] = _BATCH * len(starts) / watch.time_windows([_ids(watch, first, _BATCH) for first in starts])
+        result["value"] = _BATCH * len(starts) / watch.time_batches([_ids(watch, first, _BATCH) for first in starts])
 
 
 def _prompts(watch: Stopwatch, name: str, prompt: _Prompt) -> None:

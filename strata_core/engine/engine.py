@@ -36,7 +36,7 @@ def checked_ids(given: abc.Sequence[int], vocabulary: int) -> list[int]:
 
 
 class Engine(Handle):
-    """Its methods take turns. Whoever uses its `sequence` directly must be its only user."""
+    """A loaded model. A lock guards its methods, but whoever uses its `sequence` directly must be its only user."""
 
     def __init__(
         self, backend: Backend, network: Network, request: Request, capacity: int, history: History, draft: str
@@ -62,7 +62,7 @@ class Engine(Handle):
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """It is made at its first use, since a model whose vocabulary we cannot read still takes ids."""
+        """The tokenizer is made at its first use, since a model whose vocabulary we cannot read still takes ids."""
         with self._in_use():
             self._tokenizer = self._tokenizer or Tokenizer(self.metadata)
             return self._tokenizer

@@ -24,7 +24,7 @@ _USUAL_TOP_K = 8  # the arena is sized for at least this, since a caller may rou
 
 
 class ExpertMemory:
-    """It loads no expert, so it also serves to plan for another machine."""
+    """The memory of `open_experts`. It loads no expert, so it also serves to plan for another machine."""
 
     def __init__(self, backend: Backend, experts: ExpertSet, request: Request) -> None:
         self._backend, self._hidden, memory = backend, experts.hidden, backend.memory

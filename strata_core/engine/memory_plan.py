@@ -132,7 +132,7 @@ class _CachePlanner:
         return max(0, free - self._spared)
 
     def would_take_the_ram(self) -> bool:
-        """On unified memory the expert cache does, unless the driver caps it well below the RAM, as a GTT does."""
+        """Returns whether the expert cache would: on unified memory, unless a cap such as the GTT is far lower."""
         is_capped = self._memory.free_bytes() < _HOST_SHARE * self._memory.pinnable
         return self._device.unified_memory and not (is_capped and self._request.host_cache.unit == "auto")
 

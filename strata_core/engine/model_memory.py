@@ -21,7 +21,7 @@ from strata_core.runtime.self_check import build_and_check
 
 
 class ModelMemory:
-    """What lasts from step to step comes first. The arena and the expert cache then divide what is left."""
+    """A model's memory. Weights and the KV cache come first; the arena and the expert cache divide what is left."""
 
     def __init__(
         self, backend: Backend, network: Network, request: Request, capacity: int, drafts: bool = False

@@ -16,7 +16,7 @@ _AT_PROMPT, _AT_DRAFT = 0, 1  # a recurrent model's checkpoints: near the last p
 
 
 class Sequence:
-    """The logits that it returns are valid until its next call."""
+    """The tokens in a model's KV cache. The logits that it returns are valid until its next call."""
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner, self._cached = runner, CachedTokens(runner.is_recurrent)
@@ -41,7 +41,7 @@ class Sequence:
         self._cached.truncate(0)  # at position 0 the kernels ignore a recurrent state
 
     def _run(self, ids: abc.Sequence[int], is_prefill: bool, logit_rows: int) -> Logits:
-        """If it is interrupted, only `clear` or `restore` may follow."""
+        """Runs one step on these tokens. If that is interrupted, only `clear` or `restore` may follow."""
         first = self.length
         self._cached.ids.extend(ids)
         logits = self._runner.forward(self._cached.ids, first, is_prefill, logit_rows)

@@ -20,7 +20,7 @@ MAX_DECODE_TOKENS = ops.MAX_GEMV_TOKENS  # in one decode step, whose tokens each
 
 @dataclass(frozen=True)
 class ForwardPass:
-    """Each of its programs takes two sizes: the number of tokens, and of rows that need logits."""
+    """The programs of one traced pass. Each takes two sizes: the number of tokens, and of rows that need logits."""
 
     whole: Program
     body: Program  # without the logits

@@ -37,7 +37,7 @@ class Pass:
 
 
 class ExpertCache:
-    """With no pools, the device reads every expert where it lies in the file's mapping."""
+    """The experts on the device. With no pools, the device reads each where it lies in the file's mapping."""
 
     def __init__(
         self,

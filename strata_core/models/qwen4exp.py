@@ -8,7 +8,7 @@ from strata_core.ops.tensor import NULL
 
 
 class Qwen4ExpLayer:
-    """Its residual is several streams, [tokens, streams, hidden]."""
+    """A decoder layer whose residual is several streams, [tokens, streams, hidden]."""
 
     def __init__(self, weights: Weights, attention: Layer) -> None:
         self.attention_hc = nn.HyperConnection.load(weights, "hc_attn")

@@ -40,7 +40,7 @@ class AttentionConfig:
 
 
 class Attention:
-    """Each option is a feature of the field: QK-norm, an output gate, biases, sinks, a sliding window, an indexer."""
+    """An attention layer, with optional QK-norm, output gate, biases, sinks, sliding window and indexer."""
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ def recurrent_layers(weights: Weights) -> set[int]:
 
 
 class DeltaNet:
-    """Its output is gated by the silu of a projection, or with `sigmoid_gate` by its sigmoid."""
+    """A DeltaNet layer, whose output is gated by the silu of a projection, or with `sigmoid_gate` by its sigmoid."""
 
     def __init__(self, weights: Weights, sigmoid_gate: bool = False) -> None:
         file, self._epsilon, self._sigmoid_gate = weights.file, weights.epsilon, sigmoid_gate

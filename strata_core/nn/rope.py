@@ -12,7 +12,7 @@ from strata_core.weights.gguf_file import ModelFile
 
 
 class RoPE:
-    """All of a model's layers share one. `interleaved` pairs elements (2i, 2i + 1), rather than a head's two halves."""
+    """The RoPE that a model's layers share. `interleaved` pairs elements (2i, 2i + 1), not a head's two halves."""
 
     def __init__(
         self, file: ModelFile, head_size: int, interleaved: bool = False, divisors: NDArray[np.float32] | None = None

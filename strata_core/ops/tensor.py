@@ -62,7 +62,7 @@ class Arithmetic(Protocol):
 
 
 class Tensor:
-    """Only the first axis may be a `Dim`, and only it has a stride of its own, `row_bytes`.
+    """A typed view of a buffer. Only the first axis may be a `Dim`, and only it has its own stride, `row_bytes`.
 
     The type is NumPy's, or for a weight matrix its GGUF type. A scratch tensor belongs to a `graph`.
     """

@@ -12,7 +12,7 @@ from strata_core.settings.tunables import AUTO
 
 
 class _Runtime:
-    """Its addresses lead nowhere. `Memory` does the counting."""
+    """A runtime whose addresses lead nowhere. `Memory` does the counting."""
 
     def __init__(self, nbytes: int) -> None:
         self._nbytes, self._addresses = nbytes, count(ALIGNMENT, ALIGNMENT)

@@ -211,7 +211,7 @@ def test_drafting_by_the_mtp_head_changes_no_token(backend_name, folder, setting
         assert 0 < engine_of(model).accepted < engine_of(model).drafted
 
 
-def test_an_mtp_guess_ends_when_its_chance_is_too_low():
+def test_an_mtp_draft_ends_when_its_chance_is_too_low():
     context = SimpleNamespace(draft=lambda ids: np.log(np.roll(np.float32([0.8, 0.15, 0.05, 1e-30]), len(ids))))
     assert [MtpDrafter([9], context, least).draft(9) for least in (0.9, 0.7, 0.5)] == [[], [1], [1, 2, 3]]
     assert [len(MtpDrafter([9], context, 0).draft(most)) for most in (0, 2, 9)] == [0, 2, 7]

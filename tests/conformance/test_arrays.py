@@ -123,7 +123,7 @@ def test_ids_may_be_of_any_integer_type(library, experts, rng):
     [("auto", {}, {}), (6, {}, {}), (20, {}, {"REGISTER_MAPPING": 0}), (20, {"ssd_streaming": True}, {})],
     ids=["auto", "waves", "ring", "disk"],
 )
-def test_windows_and_prompts_alternate_through_every_tier(
+def test_decode_and_prefill_alternate_through_every_tier(
     library, backend_name, path, rng, settings, cache, options, variables
 ):
     calls = [(index % 2, *routed(rng, tokens)) for index, tokens in enumerate((1, 1, 1, 1, 40, 1, 8, 9, 1, 1))]
@@ -202,7 +202,7 @@ def test_a_device_array_is_never_moved_unasked(library, backend_name, experts, r
 
 
 def test_a_call_from_within_a_call_leaves_it_its_own_arrays(library, linear, rng, monkeypatch):
-    """As from a signal's handler."""
+    """A signal's handler could make such a call."""
     x, pending, found = exact(rng, 1, 1056), [], library_of(library.kind)
     allocator = found.allocator
 

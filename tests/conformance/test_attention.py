@@ -126,7 +126,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_attention_matches_and_does_not_depend_on_the_window(arena, name):
+def test_attention_matches_and_does_not_depend_on_the_batch(arena, name):
     case = Case(*CASES[name])
     together = case.run(arena, case.tokens)
     assert relative_error(together, case.expected()) < 2e-3  # keys and values are read as float16

@@ -65,6 +65,6 @@ def test_no_history_changes_a_result_or_loses_a_slots_bytes(backend_name, tmp_pa
                     if action == "window" and model:
                         for wave in experts._memory.cache.decode_waves(call[0], call[2].size):
                             model.visit(call[0], call[2], wave)
-                    if rng.random() < 0.5:  # looking ends the loans, so some must last into the next call
+                    if rng.random() < 0.5:  # looking refills the staging slots, so some must last into the next call
                         table = check_slots(experts)
                         assert not model or np.array_equal(table, model.slot_of)

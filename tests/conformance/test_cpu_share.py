@@ -45,7 +45,7 @@ def routed(rng, tokens):
 
 
 def make_auto_share(monkeypatch):
-    """Whatever the device and its timings."""
+    """Makes `auto` offload, whatever the device and its timings."""
     monkeypatch.setattr(offload, "_is_wanted", lambda *_: True)
     monkeypatch.setattr(OffloadPolicy, "pays", lambda *_: True)
     monkeypatch.setattr(OffloadPolicy, "decode_fraction", lambda *_: 0.5)
@@ -53,14 +53,14 @@ def make_auto_share(monkeypatch):
 
 
 def host_share(opened):
-    """Experts that the host has computed in windows, since the last call."""
+    """Counts the experts that the CPU has computed in decode steps since the last call."""
     return routed_experts(opened).offload._worker.doorbell.take_totals()[0]
 
 
 @pytest.mark.parametrize(
     ("share", "declined"), [(0.25, [0, 0, 0, 0, 1]), (0.45, [0, 0, 1, 1, 1]), (1, [0, 0, 1, 2, 3])]
 )
-def test_the_misses_of_least_worth_go_to_the_host_and_cut_ones_are_finished(gpu, path, settings, share, declined):
+def test_the_misses_of_least_score_go_to_the_cpu_and_cut_ones_are_finished(gpu, path, settings, share, declined):
     settings(CPU_SHARE=share)
     rng, model = np.random.default_rng(0), PolicyModel(2, EXPERTS, SLOTS)
     with strata.open_experts(path, gpu, SLOTS) as experts:
@@ -78,7 +78,7 @@ def test_the_misses_of_least_worth_go_to_the_host_and_cut_ones_are_finished(gpu,
 
 @pytest.mark.parametrize("is_mapped", [1, 0])
 @pytest.mark.parametrize("tokens", [4, 8, 21])
-def test_windows_and_prompts_with_biases_and_unchosen_pairs(gpu, tmp_path, settings, tokens, is_mapped):
+def test_decode_and_prefill_take_biases_and_unchosen_pairs(gpu, tmp_path, settings, tokens, is_mapped):
     settings(CPU_SHARE=0.55, REGISTER_MAPPING=is_mapped)
     rng, names = (
         np.random.default_rng(0),
@@ -285,7 +285,7 @@ def test_a_late_answer_pauses_offloading(gpu, path, settings, monkeypatch, is_ma
         assert worker.bell[ops.Bell.RUNG] == 1
 
 
-def test_an_interrupted_prompt_leaves_no_errand_behind(gpu, tmp_path, settings, monkeypatch):
+def test_an_interrupted_prefill_leaves_no_offload_job_behind(gpu, tmp_path, settings, monkeypatch):
     settings(CPU_SHARE=0.5)
     ids = list(range(3, 30))
 
@@ -301,7 +301,7 @@ def test_an_interrupted_prompt_leaves_no_errand_behind(gpu, tmp_path, settings, 
 
 
 def test_prefetches_keep_no_expert_out_of_an_empty_slot(gpu, tmp_path, settings):
-    """What the CPU computes is not kept, and so is the likeliest guess for the next prompt."""
+    """What the CPU computes is not kept, and so is the likeliest prefetch for the next prompt."""
     path, residents = write_model(tmp_path / "m.gguf", layers=3, hidden=64, expert_width=64, heads=2), []
     for mib in (0, 1):
         settings(CPU_SHARE=0.5, PROMPT_GUESS_MIB=mib)

@@ -55,7 +55,7 @@ def test_the_bits_are_those_from_ram(backend_name, model_path, settings):
             check_slots(model)
 
 
-def test_only_chosen_experts_are_read_and_the_host_keeps_those_of_windows(backend_name, experts_path):
+def test_only_chosen_experts_are_read_and_the_host_keeps_those_of_decode(backend_name, experts_path):
     with strata.open_experts(experts_path, backend_name, 4, host_cache=12) as experts:
 
         def tiers(layer, *ids):
@@ -71,7 +71,7 @@ def test_only_chosen_experts_are_read_and_the_host_keeps_those_of_windows(backen
         assert tiers(0, [0, 1, 2, 7]) == [1, 3, 0]
 
 
-def test_a_good_guess_has_been_read_before_it_is_needed(backend_name, model_path, settings):
+def test_a_good_prefetch_has_been_read_before_it_is_needed(backend_name, model_path, settings):
     def found_on_the_host(ahead):
         settings(IO_PREFETCH=ahead)
         with strata.load(model_path, backend_name, 12, 64, host_cache=12) as model:

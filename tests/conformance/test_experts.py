@@ -112,7 +112,7 @@ def test_no_budget_policy_tier_or_history_changes_a_bit(backend_name, mixed, rng
         assert np.array_equal(results(cache, REGISTER_MAPPING="0", RING_MIB="1"), expected), cache
 
 
-def test_a_token_gets_the_same_bits_alone_and_in_a_window(backend_name, mixed, rng):
+def test_a_token_gets_the_same_bits_alone_and_in_a_batch(backend_name, mixed, rng):
     x, ids, weights = routed(rng, 8)
     with strata.open_experts(mixed, backend_name, 20) as experts:
         alone = np.vstack([experts(1, x[[t]], ids[[t]], weights[[t]]) for t in range(8)])

@@ -28,7 +28,7 @@ IDS = np.random.default_rng(0).integers(256, size=12).tolist()
 
 
 def untouched(backend, nbytes):
-    """Of which a test uses only a few pages."""
+    """Returns memory of which a test uses only a few pages."""
     if nbytes > min(backend.memory.free_bytes(), backend.device.max_allocation):
         pytest.skip("this device cannot allocate so much")
     return backend.memory.allocate(nbytes, "a test")

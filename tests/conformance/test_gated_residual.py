@@ -23,7 +23,7 @@ REAL = 4, 2560, 320
 def make(types, sizes=REAL):
     (streams, hidden, rank), rng = sizes, np.random.default_rng(0)
     shapes = (rank, streams * hidden), (streams * hidden, rank), (streams, streams * hidden)
-    # Gains this large put the gates well away from one half.
+    # Norm weights this large put the gates well away from one half.
     norm = 8 * rng.standard_normal(streams * hidden, np.float32)
     return norm, *(random_blocks(TYPES[name], *shape, rng) for name, shape in zip(types, shapes, strict=True))
 
@@ -66,7 +66,7 @@ def test_a_read_and_a_write_match_transformers(backend_name, name):
 
 @pytest.mark.parametrize("name", ["BF16", "Q8_0"])
 @pytest.mark.parametrize("injects", [True, False])
-def test_every_path_and_window_gives_the_same_bits(backend_name, monkeypatch, name, injects):
+def test_every_path_and_batch_gives_the_same_bits(backend_name, monkeypatch, name, injects):
     norm, down, up, inject = make((name,) * 3)
     state, y, injection = inputs(8)
     expected = None

@@ -16,7 +16,7 @@ def call_for(*ids):
 
 
 @pytest.mark.parametrize("cache", [12, "100%"])
-def test_a_model_records_prompts_and_windows_and_its_text_is_unchanged(backend_name, tmp_path, settings, cache):
+def test_a_model_records_prefill_and_decode_and_its_text_is_unchanged(backend_name, tmp_path, settings, cache):
     path = write_model(tmp_path / "m.gguf", heads=2, kv_heads=1, **SMALL)
     with strata.load(path, backend_name, cache, 64) as model:
         expected = list(model.generate(range(20), max_tokens=5))

@@ -64,14 +64,14 @@ def decoded(model, window, prompt=13):
 
 
 def test_backends_agree(backend_name, mixed, profile):
-    """In decoding, where every backend rounds activations in the same way."""
+    """They are compared in decoding, where every backend rounds activations in the same way."""
     with strata.load(mixed, backend_name, 12, expert_profile=profile) as model, strata.load(mixed, "cpu") as cpu:
         logits = decoded(model, 1, prompt=0)
         assert np.median(position_errors(logits, decoded(cpu, 1, prompt=0))) < 0.03
     reference_oracle(mixed, IDS, recorded_routing(profile)).check(logits, *PRECISIONS["mixed"][1:])
 
 
-def test_no_cache_size_tier_chunk_or_window_changes_a_bit(backend_name, mixed, profile, monkeypatch):
+def test_no_cache_size_tier_chunk_or_batch_changes_a_bit(backend_name, mixed, profile, monkeypatch):
     with strata.load(mixed, backend_name, expert_profile=profile) as model:
         prompt, decode = model.logits(IDS), decoded(model, 1)
     oracle = reference_oracle(mixed, IDS, recorded_routing(profile)[:, len(IDS) :])

@@ -1,4 +1,4 @@
-"""Prompts through a cache that lacks some experts: both walks, the slots that they borrow, and the refill."""
+"""Prefill through a cache that lacks some experts: both schedules, the slots that they borrow, and the refill."""
 
 import itertools
 import re
@@ -24,7 +24,7 @@ WALKS = {"staged": 1 << 20, "streamed": 0}
 
 @pytest.fixture(scope="module")
 def model_path(tmp_path_factory):
-    """Its layers lie in two pools, which a walk enters in turn."""
+    """Its layers lie in two pools, which a prefill enters in turn."""
     path, types = tmp_path_factory.mktemp("model") / "m.gguf", {"": "Q8_0", "blk.1.ffn_down": "F16"}
     return write_model(path, layers=4, heads=2, kv_heads=1, types=types, **SMALL)
 
@@ -53,7 +53,7 @@ def decode(model, ids):
 
 
 @pytest.mark.parametrize("tiled", [False, True])
-def test_no_walk_grouping_refill_chunk_or_size_changes_a_bit(backend_name, model_path, settings, tiled):
+def test_no_schedule_grouping_refill_chunk_or_size_changes_a_bit(backend_name, model_path, settings, tiled):
     if tiled and backend_name == "cpu":
         pytest.skip("tiles are for GPUs")
     settings(MATRIX_TILES=int(tiled), PROMPT_GUESS_MIB=1)
@@ -169,7 +169,7 @@ def test_a_prompt_borrows_the_coldest_slots_and_no_more_than_it_can_use(backend_
         assert np.flatnonzero(loan.slot_of[0] < 0).tolist() == list(range(8, 17))
 
 
-def test_the_streamed_walk_copies_a_layer_before_its_router_has_run(backend_name, model_path, settings, submitted):
+def test_streamed_prefill_copies_a_layer_before_its_router_has_run(backend_name, model_path, settings, submitted):
     settings(PREFILL_STREAM_MIN=len(IDS))
     with strata.load(model_path, backend_name, 60, 64) as model:
         for tokens, is_ahead in (len(IDS), True), (len(IDS) - 1, False):
@@ -185,7 +185,7 @@ def test_the_streamed_walk_copies_a_layer_before_its_router_has_run(backend_name
             assert (pull < [i for i, op in enumerate(submitted) if type(op) is ops.TopK][1]) == is_ahead
 
 
-def test_a_staged_walk_brings_what_the_last_prompt_missed_before_the_router_and_only_once(
+def test_a_staged_prefill_fetches_what_the_last_prompt_missed_before_the_router_and_only_once(
     backend_name, model_path, settings, submitted, monkeypatch
 ):
     brought, bring = [], RamSource.bring

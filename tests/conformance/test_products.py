@@ -1,4 +1,4 @@
-"""Dense and grouped products of every type, against gguf's dequantiser in float64."""
+"""Dense and grouped GEMVs of every type, against gguf's dequantiser in float64."""
 
 from dataclasses import replace
 
@@ -53,7 +53,7 @@ def test_blocks_from_llama_cpp_with_gaussian_activations(arena, rng, name):
 
 
 @every_type
-def test_a_token_gets_the_same_bits_in_any_window(arena, rng, kind):
+def test_a_token_gets_the_same_bits_in_any_batch(arena, rng, kind):
     blocks, x = random_blocks(kind, 21, 768, rng), rng.standard_normal((19, 768), np.float32)
     together = multiply(arena, kind, [blocks], x)
     for first, count in ((18, 1), (5, 2), (9, 3), (0, 4), (2, 5), (7, 8)):
@@ -61,7 +61,7 @@ def test_a_token_gets_the_same_bits_in_any_window(arena, rng, kind):
 
 
 @every_type
-def test_the_portable_product(arena, rng, kind):
+def test_the_portable_gemv_matches_the_dequantiser(arena, rng, kind):
     blocks, x = random_blocks(kind, 131, 512, rng), exactly_quantisable(rng, 9, 512)
     assert relative_error(multiply(arena, kind, [blocks], x, "portable"), oracle(x, blocks, kind)) < EXACT
 

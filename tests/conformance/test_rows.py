@@ -42,7 +42,7 @@ def test_combine_skips_padding_even_where_it_is_nan(arena, rng, width, count):
 
 
 @pytest.mark.parametrize(("width", "count"), [(2048, 8), (2880, 10), (100, 1), (8192, 0)])
-def test_normalise_adds_its_terms_first(arena, rng, width, count):
+def test_rmsnorm_adds_the_weighted_sum_first(arena, rng, width, count):
     residual, gain = rng.standard_normal((3, width), np.float32), rng.standard_normal(width, np.float32)
     values, weights = rng.standard_normal((3, count, width), np.float32), rng.random((3, count), np.float32)
     terms = ops.WeightedSum(arena.put(values), count, 0.22, arena.put(weights)) if count else ops.WeightedSum()

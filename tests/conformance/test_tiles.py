@@ -1,4 +1,4 @@
-"""A prompt's products on matrix cores, against gguf's dequantiser in float64."""
+"""Prefill's GEMMs on matrix cores, against gguf's dequantiser in float64."""
 
 from dataclasses import replace
 

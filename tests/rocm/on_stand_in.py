@@ -19,7 +19,7 @@ from support.tiny_models import write_experts, write_model
 
 
 @pytest.mark.parametrize("graphs", [1, 0])
-def test_a_replayed_product_follows_its_input_and_close_returns_everything(hip, monkeypatch, graphs):
+def test_a_replayed_gemv_follows_its_input_and_close_returns_everything(hip, monkeypatch, graphs):
     monkeypatch.setenv("STRATA_GRAPHS", str(graphs))
     rng, replays = np.random.default_rng(0), hip.calls["hipGraphLaunch"]
     blocks = random_blocks(TYPES["Q4_K"], 13, 512, rng)

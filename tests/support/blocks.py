@@ -20,7 +20,7 @@ def stored(name, dtype=np.uint8):
 
 
 def ggml_blocks(type_name):
-    """uint8 [8, row_bytes] of a quantised type."""
+    """Returns uint8 [8, row_bytes] of a quantised type."""
     return stored(type_name).reshape(ROWS, -1)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 
 def reference_logits(path, ids, dtype=np.float64):
-    """[len(ids), vocab], from an empty context."""
+    """Returns logits as [len(ids), vocab], from an empty context."""
     return ReferenceModel(path, dtype).logits(ids)
 
 

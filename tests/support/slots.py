@@ -10,7 +10,7 @@ def routed_experts(opened):
 
 
 def slot_table(opened):
-    """[layers, experts]: each one's slot in its pool, or -1, as the next window will find them."""
+    """Returns [layers, experts]: each one's slot in its pool, or -1, as the next decode step will find them."""
     routed = routed_experts(opened)
     with routed.cache.changing():
         routed.cache.refill()

@@ -121,7 +121,7 @@ def write_experts(
     metadata=None,
     extra_tensors=None,
 ):
-    """Only the experts, under any architecture's name. Returns the path of the first shard."""
+    """Writes only the experts, under any architecture's name. Returns the path of the first shard."""
     weights = _Weights(types or {}, seed)
     tensors = {}
     for layer in range(layers):
@@ -150,7 +150,7 @@ def write_model(
     metadata=None,
     extra_tensors=None,
 ):
-    """A whole qwen3moe or granitemoe model. Returns the path of the first shard."""
+    """Writes a whole qwen3moe or granitemoe model. Returns the path of the first shard."""
     granite = architecture == "granitemoe"
     weights = _Weights(types or {}, seed)
     tensors = weights.matrix("token_embd.weight", vocab, hidden) | weights.norm("output_norm.weight", hidden, 2.0)

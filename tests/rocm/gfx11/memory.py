@@ -42,7 +42,7 @@ class AddressSpace:
         return found
 
     def gather(self, addresses, nbytes):
-        """[len(addresses), nbytes]"""
+        """Returns the bytes as [len(addresses), nbytes]."""
         low = int(addresses.min())
         if (whole := self.find(low, int(addresses.max()) - low + nbytes)) is not None:
             return whole[(addresses - low)[:, None] + np.arange(nbytes)]
