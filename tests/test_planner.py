@@ -101,6 +101,16 @@ def test_keys_and_values_count_against_ram_that_is_shared(plan, machine):
     assert long["ssd_streaming"] and sum(long["device_bytes"].values()) + sum(long["pinned_bytes"].values()) < 80 * MIB
 
 
+def test_a_dense_model_beyond_the_ram_is_read_in_place_and_not_copied_from_the_disk(plan, tmp_path):
+    shapes = {"gate": (8192, 256), "up": (8192, 256), "down": (256, 8192)}
+    tensors = {f"blk.0.ffn_{name}.weight": np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    of_qwen = "attn_q_norm", "attn_k_norm", "ffn_gate_inp", *(f"ffn_{name}_exps" for name in shapes)
+    tensors |= dict.fromkeys(f"blk.0.{name}.weight" for name in of_qwen)
+    keys = {"llama.expert_count": None, "llama.expert_used_count": None, "llama.feed_forward_length": 8192}
+    path = write_model(tmp_path / "dense.gguf", "llama", layers=1, metadata=keys, extra_tensors=tensors)  # 24 MiB
+    assert plan("--ram", "16MiB", path=path)["device_bytes"]["dense weights"] < MIB
+
+
 def test_a_forecast_is_what_loading_then_does_within_a_containers_limit(plan, model, tmp_path, monkeypatch, caplog):
     (tmp_path / "memory.max").write_text(f"{41 * MIB}\n")
     (tmp_path / "memory.stat").write_text(f"anon {MIB}\n")

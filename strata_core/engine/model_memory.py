@@ -54,7 +54,7 @@ class ModelMemory:
         beside_experts = sum(weight.data.nbytes for weight in weights) if backend.device.unified_memory else 0
         stored = [weight.stored for weight in weights if weight.stored]
         sample = experts.largest_tensor if experts else max(stored, key=lambda tensor: tensor.nbytes)
-        host_bytes = beside_experts + (experts.nbytes if experts else 0)
+        host_bytes = beside_experts + experts.nbytes if experts else 0  # the disk tier would only copy a dense model
         placement = place_weights(backend, request, network.weights.file.shards, host_bytes, sample)
         self.disk, self.to_copy = placement.disk, allocate_weights(memory, weights, placement.in_place)
         prefetches = bool(self.disk) and backend.settings.flag("IO_PREFETCH")
