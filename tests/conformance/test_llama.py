@@ -159,14 +159,19 @@ def test_both_checks_notice_when_rope_freqs_is_left_out(folder, tmp_path):
         check_greedy(ids[1:], dense_logits("llama3", PROMPT[:60] + ids[:-1])[60:])
 
 
-def test_biases_are_added_or_refused_but_never_ignored(folder):
-    try:
-        model = strata.load(folder / "llama-biases-F32.gguf", "cpu", max_context=len(PROMPT))
-    except strata.StrataError as error:
-        assert re.search(r"'blk\.0\.\w+\.bias', which is not supported", str(error))
-    else:
-        with model:
-            check_dense("llama-biases", model.logits(PROMPT))
+def test_attention_biases_are_added_and_mlp_biases_are_refused(backend_name, folder, tmp_path):
+    biased = folder / "llama-biases-F32.gguf"
+    with pytest.raises(strata.StrataError, match=r"'blk\.0\.ffn_down\.bias', which is not supported"):
+        strata.load(biased, backend_name)
+    dropped = dict.fromkeys(f"blk.{layer}.ffn_{name}.bias" for layer in range(2) for name in ("gate", "up", "down"))
+    oracle = seeded_model(*MODELS["llama-biases"])
+    for name, parameter in oracle.named_parameters():
+        if ".mlp." in name and name.endswith(".bias"):
+            parameter.zero_()
+    expected = oracle(import_oracle("torch").tensor([PROMPT])).logits[0].numpy()
+    path = rewritten(biased, tmp_path / "attention.gguf", tensors=dropped)
+    with strata.load(path, backend_name, max_context=len(PROMPT)) as model:
+        assert position_errors(model.logits(PROMPT), expected).max() < WORST
 
 
 def test_a_dense_model_with_a_hadamard_transform_folded_in_is_refused(dense, tmp_path):
