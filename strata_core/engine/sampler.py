@@ -1,18 +1,20 @@
-"""Picks the next token. The steps come in Transformers' order: repeat penalty, temperature, top-k, top-p, min-p."""
+"""Picks the next token. The steps come in this order: penalties, bias, grammar, temperature, top-k, top-p, min-p."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strata_core.text.constraint import Constraint
 from strata_core.util.errors import InputError, StrataError, quoted
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 
-RECENT = 64  # How many of the last tokens the repeat penalty covers.
+RECENT, ALL_TOKENS = 64, -1  # Values of `repeat_last_n`.
 GROUP = 1024  # Passes over a whole vocabulary work on this many logits at a time, which NumPy vectorises.
 
 
@@ -24,15 +26,37 @@ class Sampling:
     min_p: float = 0.0  # Keep tokens at least this likely, relative to the likeliest.
     repeat_penalty: float = 1.0  # Above 1, recent tokens become less likely.
     seed: int | None = None
+    repeat_last_n: int = RECENT  # How many of the last tokens the repeat penalty covers, the prompt's too.
+    presence_penalty: float = 0.0  # Taken from the logit of each token that has been generated.
+    frequency_penalty: float = 0.0  # Likewise, for each time that it has been.
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _check_number("temperature", self.temperature, 0, 1000)
         _check_number("top_p", self.top_p, 0, 1)
         _check_number("min_p", self.min_p, 0, 1)
         _check_number("repeat_penalty", self.repeat_penalty, 0.001, 1000)
+        _check_number("presence_penalty", self.presence_penalty, -2, 2)
+        _check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         _check_count("top_k", self.top_k)
         if self.seed is not None:
             _check_count("seed", self.seed)
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    """A token's log-probability under the model's own logits, and those of the likeliest tokens in its place."""
+
+    token: int
+    logprob: float | None  # a prompt's first token has none
+    top: Sequence[tuple[int, float]] = ()
+
+
+def score(logits: Floats, token: int, alternatives: int) -> TokenScore:
+    best = logits.max()
+    log_sum = float(best) + math.log(np.exp(logits - best).sum(dtype=np.float64))
+    top = _largest(logits, min(alternatives, len(logits))) if alternatives else ()
+    return TokenScore(token, float(logits[token]) - log_sum, [(int(i), float(logits[i]) - log_sum) for i in top])
 
 
 def _check_number(name: str, value: object, low: float, high: float) -> None:
@@ -50,14 +74,28 @@ def _check_count(name: str, value: object) -> None:
 
 
 class Sampler:
-    def __init__(self, sampling: Sampling) -> None:
-        self._sampling = sampling
+    """Samples the tokens of one answer. Given `top_logprobs`, it keeps the last one's score in `last_score`."""
+
+    def __init__(
+        self, sampling: Sampling, constraint: Constraint | None = None, top_logprobs: int | None = None
+    ) -> None:
+        self._sampling, self._constraint, self._top_logprobs = sampling, constraint, top_logprobs
         self._random = np.random.default_rng(sampling.seed)
+        self._counts = Counter[int]()  # of the tokens picked
+        self.last_score: TokenScore | None = None
 
     def pick(self, logits: Floats, history: Sequence[int]) -> int:
         """Samples a token from `logits`, [vocabulary], which it leaves unchanged. A logit of -inf rules a token out."""
+        token = self._sample(self._constrained(self._biased(self._penalised(logits, history))))
+        self._counts[token] += 1
+        if self._constraint:
+            self._constraint.accept(token)
+        if self._top_logprobs is not None:
+            self.last_score = score(logits, token, self._top_logprobs)
+        return token
+
+    def _sample(self, logits: Floats) -> int:
         sampling = self._sampling
-        logits = self._penalised(logits, history)
         best = int(logits.argmax())  # NumPy ranks NaN above everything, so this also finds any NaN.
         if not math.isfinite(logits[best]):
             raise StrataError(f"the model gave token {best} a logit of {logits[best]}; its weights may be damaged")
@@ -78,16 +116,29 @@ class Sampler:
         return index if tokens is None else int(tokens[index])
 
     def _penalised(self, logits: Floats, history: Sequence[int]) -> Floats:
-        penalty = self._sampling.repeat_penalty
-        if penalty == 1 or len(history) == 0:
+        penalty, last_n = self._sampling.repeat_penalty, self._sampling.repeat_last_n
+        if penalty == 1 or last_n == 0 or len(history) == 0:
             return logits
-        recent = np.asarray(history[-RECENT:])
+        recent = np.asarray(history if last_n == ALL_TOKENS else history[-last_n:])
         if recent.min() < 0 or recent.max() >= len(logits):
             raise InputError(f"the history holds a token id outside 0 to {len(logits) - 1}")
         penalised, scores = logits.copy(), logits[recent]
         with np.errstate(over="ignore"):
             penalised[recent] = np.where(scores > 0, scores / penalty, scores * penalty)
         return penalised
+
+    def _biased(self, logits: Floats) -> Floats:
+        sampling = self._sampling
+        if not (sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty):
+            return logits
+        biased, counts = logits.copy(), np.fromiter(self._counts.values(), np.float32)
+        biased[list(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        biased[list(sampling.logit_bias)] += np.fromiter(sampling.logit_bias.values(), np.float32)
+        return biased
+
+    def _constrained(self, logits: Floats) -> Floats:
+        allowed = self._constraint.allowed() if self._constraint else None
+        return logits if allowed is None else np.where(allowed, logits, np.float32(-np.inf))
 
     def _draw(self, weights: Floats) -> int:
         """Draws a group, then an index within it: a running sum over a whole vocabulary is serial, so slow."""

@@ -19,6 +19,14 @@ class InputError(StrataError, ValueError):
     """An argument, a flag or a setting has a value that cannot be used."""
 
 
+class ParameterError(InputError):
+    """A part of a request cannot be used. `param` names it as OpenAI's chat API does, and `code` names the fault."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.code = param, code
+
+
 def file_error(path: PathLike[str], problem: str) -> ModelFileError:
     return ModelFileError(f"{str(path)!r} {problem}")
 
