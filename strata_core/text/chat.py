@@ -11,12 +11,58 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from strata_core.text.constraint import Constraint
+from strata_core.text.conversation import Conversation, Part, Reasoning, Text
 from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.errors import InputError, ModelFileError, StrataError
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 PROCESSOR_SECONDS = 4  # The slowest real templates need about a second.
 WAIT_SECONDS = 30  # A backstop: the limit that counts is processor time, so that a busy machine fails no template.
+
+
+class ReplyParser:
+    def __init__(self, tokenizer: Tokenizer, is_reasoning: bool, separates: bool) -> None:
+        self._stream, self.is_reasoning, self._separates = tokenizer.stream(), is_reasoning, separates
+
+    def push(self, token: int) -> list[Part]:
+        text = self._stream.push(token)
+        if text in ("<think>", "</think>") and self._separates:
+            self.is_reasoning = text == "<think>"
+            return []
+        return [Reasoning(text) if self.is_reasoning and self._separates else Text(text)] if text else []
+
+    def flush(self) -> list[Part]:
+        return [Text(text)] if (text := self._stream.flush()) else []
+
+
+class ChatPrompt:
+    def __init__(self, tokenizer: Tokenizer, ids: list[int], separates: bool) -> None:
+        self._tokenizer, self.ids, self._separates = tokenizer, ids, separates
+
+    def parser(self) -> ReplyParser:
+        is_reasoning = self._tokenizer.decode(self.ids[-16:]).rstrip().endswith("<think>")
+        return ReplyParser(self._tokenizer, is_reasoning, self._separates)
+
+    def constraint(self) -> Constraint | None:
+        return None
+
+
+class Format:
+    name = "plain"
+
+
+class ChatTemplate:
+    def __init__(self, metadata: Mapping[str, object], tokenizer: Tokenizer, source: str | None = None) -> None:
+        self._metadata = metadata if source is None else {TEMPLATE_KEY: source}
+        if not has_chat_template(self._metadata):
+            raise ModelFileError("the model file has no chat template; give it a plain prompt instead")
+        self._tokenizer, self.format = tokenizer, Format()
+
+    def prompt(self, conversation: Conversation, vocabulary: int) -> ChatPrompt:
+        messages = [{"role": message.role, "content": message.content} for message in conversation.messages]
+        ids = conversation_ids(self._metadata, self._tokenizer, messages)
+        return ChatPrompt(self._tokenizer, ids, conversation.separates_reasoning)
 
 
 def has_chat_template(metadata: Mapping[str, object]) -> bool:

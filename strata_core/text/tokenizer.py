@@ -93,6 +93,10 @@ class Tokenizer:
         """Inverts `encode`, so the text includes control tokens."""
         return b"".join(map(self._bytes, ids)).decode(errors="replace")
 
+    def token_bytes(self, token: int) -> bytes:
+        """Returns a token's bytes, or none for an id in the padding that a model's logits may have."""
+        return b"" if token >= len(self._tokens) else self._bytes(token)
+
     def stream(self) -> Detokenizer:
         """Returns an incremental detokenizer for display, which leaves control tokens out."""
         return Detokenizer(self._shown_bytes)
