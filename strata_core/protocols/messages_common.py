@@ -1,0 +1,96 @@
+"""What the Messages and Responses APIs have in common: both build a conversation out of typed blocks."""
+
+import base64
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from strata_core.protocols.request import Fields, invalid, warn_once
+from strata_core.text.conversation import Message, Tool
+from strata_core.util.errors import ParameterError, quoted
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Name = Annotated[str, Field(min_length=1)]
+
+_PACKED = "strata:"  # tells our reasoning from what another provider encrypted
+
+
+def by_type(kinds: Mapping[str, type[Fields]], default: str | None = None, is_tool: bool = False) -> PlainValidator:
+    """Returns a validator that reads an object as the class that its "type" names.
+
+    An unknown type is refused, except that such a tool is read as None: agents list hosted tools in every request.
+    """
+
+    def read(given: object) -> Fields | None:
+        if not isinstance(given, dict):
+            raise invalid("", "must be an object")
+        kind = given.get("type") or default
+        if not isinstance(kind, str):
+            raise invalid("type", "is required, as a string")
+        if kind in kinds:
+            return kinds[kind].model_validate({name: value for name, value in given.items() if name != "type"})
+        if not is_tool:
+            problem = f"type {quoted(kind)} is not supported: give one of {', '.join(kinds)}"
+            raise ParameterError(problem, "type", "unsupported_parameter")
+        warn_once(f"tools of type {quoted(kind)} are built into a provider's service, and are left out")
+        return None
+
+    return PlainValidator(read)
+
+
+def string_as(block: Mapping[str, str], key: str) -> BeforeValidator:
+    """Returns a validator that reads a string as a list of one `block`, with the string under `key`."""
+    return BeforeValidator(lambda given: [{**block, key: given}] if isinstance(given, str) else given)
+
+
+def paragraphs(texts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def merged(pieces: Iterable[Message]) -> list[Message]:
+    """Joins neighbouring pieces of one role, since a chat template takes a whole turn as one message."""
+    messages: list[Message] = []
+    for piece in pieces:
+        if not messages or piece.role == "tool" or piece.role != messages[-1].role:
+            messages.append(piece)
+            continue
+        last = messages[-1]
+        # The model's own text is joined as it was generated, so that its KV cache can be reused.
+        join = "".join if piece.role == "assistant" else paragraphs
+        messages[-1] = replace(
+            last,
+            content=join([last.content, piece.content]),
+            reasoning=last.reasoning + piece.reasoning,
+            tool_calls=(*last.tool_calls, *piece.tool_calls),
+        )
+    return messages
+
+
+def check_choice(tools: Sequence[Tool], is_required: bool, names: Sequence[str] | None) -> None:
+    """Refuses a `tool_choice` that demands a tool which was left out, or never given."""
+    offered = {tool.name for tool in tools}
+    for name in names or ():
+        if name not in offered:
+            raise invalid("tool_choice", f"names {quoted(name)}, which is not a tool that the client runs")
+    if is_required and not (offered if names is None else names):
+        raise invalid("tool_choice", "demands a call, but there is no tool that the client runs")
+
+
+def packed(reasoning: str) -> str:
+    """Encodes reasoning for the opaque field that clients send back. It is not encrypted."""
+    return _PACKED + base64.b64encode(reasoning.encode()).decode()
+
+
+def unpacked(opaque: str) -> str:
+    """Returns the reasoning that `packed` encoded, or "" for anything else."""
+    try:
+        return base64.b64decode(opaque.removeprefix(_PACKED)).decode() if opaque.startswith(_PACKED) else ""
+    except ValueError:
+        return ""
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
