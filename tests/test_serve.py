@@ -1,87 +1,22 @@
 """The endpoints, through OpenAI's own client, on a server in this process."""
 
-import asyncio
-import http.client
-import json
 import random
 import re
 import threading
-import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import openai
 import pytest
 
 import strata_core as strata
-from strata_core.api.model import engine_of
 from strata_core.engine.sequence import Sequence
-from strata_core.serve.access import Access, base_url, listen
-from strata_core.serve.server import Server
-from strata_core.serve.stops import StopFilter
-from strata_core.serve.worker import Worker
+from strata_core.engine.stops import StopFilter
 from strata_core.util.errors import BackendError
+from support.served import CHAT, CONTEXT, ENDLESS, HI, PLAIN, Served
 from support.tiny_models import write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, on plain completions
-
-# With no stop token, an answer goes on until something else ends it.
-ENDLESS = {"tokenizer.ggml.eos_token_id": None, "tokenizer.ggml.token_type": [1] * 317 + [4] * 3}
-CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"
-HI = [{"role": "user", "content": "Hi"}]
-CONTEXT = 256
-
-
-class Served:
-    def __init__(self, stack, path, key=None, max_queue=2):
-        model = stack.enter_context(strata.load(path, "cpu", "25%", CONTEXT))
-        listener = stack.enter_context(listen("127.0.0.1", 0))
-        server = Server(
-            Worker(engine_of(model), engine_of(model).tokenizer, max_queue),
-            "tiny",
-            Access(key, "127.0.0.1", True),
-            lambda: None,
-        )
-        self.model, self.port, self._stack = model, listener.getsockname()[1], stack
-        self.client = stack.enter_context(openai.OpenAI(base_url=base_url(listener), api_key="k", max_retries=0))
-        thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])))
-        thread.start()
-        stack.callback(thread.join)
-        stack.callback(setattr, server, "should_exit", True)
-
-    def complete(self, prompt="Hello", **options):
-        return self.client.completions.create(model="any", prompt=prompt, **{"temperature": 0} | options)
-
-    def chat(self, messages=HI, **options):
-        return self.client.chat.completions.create(model="any", messages=messages, **{"temperature": 0} | options)
-
-    def send(self, path, body=None, headers=None):
-        """Returns the open connection, with the reply unread."""
-        connection = self._stack.enter_context(closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)))
-        data = json.dumps(body) if isinstance(body, dict) else body
-        headers = {"Content-Type": "application/json"} | (headers or {})
-        connection.request("GET" if body is None else "POST", path, data, headers)
-        return connection
-
-    def refusal(self, *request):
-        reply = self.send(*request).getresponse()
-        error = json.load(reply)["error"]
-        assert set(error) == {"message", "type", "param", "code"} and error["message"].isprintable()
-        return SimpleNamespace(status=reply.status, **error)
-
-    def metrics(self):
-        with closing(self.send("/metrics")) as connection:
-            text = connection.getresponse().read().decode()
-        assert re.fullmatch(r'(# HELP (\w+) .+\n# TYPE \2 (counter|gauge)\n(\2(\{\w+="\w+"\})? \d+\n)+)+', text)
-        return {name: int(value) for name, value in re.findall(r"^strata_(\S+) (\d+)$", text, re.MULTILINE)}
-
-    def until(self, running, waiting):
-        for _ in range(6000):
-            now = self.metrics()
-            if (now["requests_running"], now["requests_waiting"]) == (running, waiting):
-                return
-            time.sleep(0.01)
-        pytest.fail(f"the queue stays at {now}")
 
 
 @pytest.fixture(scope="module")
@@ -191,7 +126,7 @@ def test_the_stop_filter_does_not_depend_on_how_a_text_is_cut():
         text, pattern, found = "".join(pieces), re.compile(f"({'|'.join(stops)})$"), StopFilter(stops)
         match = next(filter(None, (pattern.search(text[:end]) for end in range(len(text) + 1))), None)
         assert "".join(map(found.push, pieces)) + found.flush() == (text[: match.start()] if match else text)
-        assert found.has_stopped == bool(match)
+        assert found.found == (match and match[0])
 
 
 def test_an_end_token_or_a_control_token_named_as_a_stop_ends_the_answer(serve, monkeypatch):
@@ -287,24 +222,36 @@ def test_a_failure_of_the_device_reaches_the_client_and_the_server_goes_on(serve
 @pytest.mark.parametrize(
     ("change", "param"),
     [
-        *(({name: 2}, name) for name in ("n", "best_of", "frequency_penalty", "presence_penalty", "unheard_of")),
-        *(({"max_tokens": value}, "max_tokens") for value in (0, 1.5, True, "8", 10**30, CONTEXT + 1)),
+        *(({name: 3}, name) for name in ("best_of", "frequency_penalty", "presence_penalty", "mirostat", "suffix")),
+        *(({"n": value}, "n") for value in (0, 129)),
+        *(({"max_tokens": value}, "max_tokens") for value in (0, -2, 1.5, True, "8", 10**30)),
         *(({"temperature": value}, "temperature") for value in (-1, "hot", float("nan"), 10**400)),
-        *(({"stop": value}, "stop") for value in ("", [1], ["a"] * 17, "a" * 257)),
-        *(({"prompt": value}, "prompt") for value in (None, "", [], 5, [1, "a"], [-1], ["a", "b"], "X" * 257)),
-        ({"logprobs": 0}, "logprobs"),
-        ({"logit_bias": {"1": 5}}, "logit_bias"),
+        *(({"stop": value}, "stop") for value in (1, ["a"] * 17, "a" * 257)),
+        *(({"prompt": value}, "prompt") for value in (None, "", [], 5, [1, "a"], [-1], ["a", ""], "X" * 257)),
+        *(({"logprobs": value}, "logprobs") for value in (21, True)),
+        *(({"logit_bias": value}, "logit_bias") for value in ({"a": 5}, {"-1": 5}, {"320": 5}, [1])),
+        ({"logit_bias": {"1": 101}}, "logit_bias.1"),
+        ({"stop": [1]}, "stop[0]"),
         ({"seed": "1"}, "seed"),
         ({"stream": "yes"}, "stream"),
-        ({"stream_options": {"other": 1}}, "stream_options.other"),
+        ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
-        ({"messages": HI, "tools": [{"type": "function"}]}, "tools"),
-        ({"messages": HI, "response_format": {"type": "json_object"}}, "response_format"),
+        ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "repetition_penalty"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"messages": HI, "tools": [{"type": "function"}]}, "tools[0].function"),
+        ({"messages": HI, "tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"messages": HI, "tool_choice": {"type": "function"}}, "tool_choice.function"),
+        ({"messages": HI, "response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
+        ({"messages": HI, "top_logprobs": 2}, "top_logprobs"),
+        ({"messages": HI, "echo": True}, "echo"),
+        ({"messages": HI, "grammar": "root ::= 'a'"}, "grammar"),
+        ({"messages": HI, "add_generation_prompt": False}, "add_generation_prompt"),
         ({"messages": []}, "messages"),
         ({"messages": ["Hi"]}, "messages[0]"),
-        ({"messages": [{"role": "tool", "content": ""}]}, "messages[0].role"),
-        ({"messages": [{"role": "user"}]}, "messages[0].content"),
-        ({"messages": [*HI, {"role": "assistant", "tool_calls": [{}]}]}, "messages[1].tool_calls"),
+        ({"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
+        ({"messages": [{"role": "user", "audio": {"id": "a"}}]}, "messages[0].audio"),
+        ({"messages": [*HI, {"role": "assistant", "tool_calls": [{}]}]}, "messages[1].tool_calls[0].function"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
     ],
 )
@@ -340,7 +287,7 @@ def test_a_bad_request_is_refused_with_its_cause(served, path_, body, headers, s
 
 
 def test_the_usual_names_of_loopback_are_answered(served):
-    for host in ("localhost", "LocalHost:1", "[::1]:8080"):
+    for host in ("localhost", "LocalHost:1", "[::1]:8080", "host.docker.internal:8080"):
         assert served.send("/v1/models", None, {"Host": host}).getresponse().status == 200
 
 

@@ -1,30 +1,35 @@
 """`load`, and the model that it returns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Self
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.engine.engine import DEFAULT_CONTEXT, DRAFTS, MAX_CONTEXT, Engine, checked_ids
+from strata_core.engine.generation import Generation, Prompter
 from strata_core.engine.request import parse_request
 from strata_core.engine.sampler import Sampling
 from strata_core.engine.scores import ScoreLog, requested_log, scored
+from strata_core.engine.stops import StopFilter, checked_stops, control_stops
 from strata_core.experts.profiles.history import PathName, open_history
 from strata_core.experts.stats import CacheStats
 from strata_core.models.architectures import read_network
 from strata_core.runtime.registry import open_backend
+from strata_core.text.conversation import Json
 from strata_core.util.checks import checked_integer
 from strata_core.util.errors import InputError, quoted
 from strata_core.weights.gguf_file import ModelFile
+
+Messages = Sequence[Mapping[str, Any]]
 
 
 class Model:
     """A loaded model, which `load` returns."""
 
-    def __init__(self, engine: Engine, log: ScoreLog | None) -> None:
-        self._engine, self._log = engine, log
+    def __init__(self, engine: Engine, name: str, log: ScoreLog | None) -> None:
+        self._engine, self._name, self._log = engine, name, log
 
     @property
     def stats(self) -> CacheStats:
@@ -36,6 +41,11 @@ class Model:
         if not isinstance(text, str):
             raise InputError(f"text must be a str, not {type(text).__name__}")
         return self._engine.tokenizer.encode(text)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """Returns the text of the ids, with any control tokens."""
+        tokenizer = self._engine.tokenizer
+        return tokenizer.decode(checked_ids(ids, self._engine.network.vocabulary))
 
     def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
         """Returns float32 [len(ids), vocabulary], from an empty context."""
@@ -56,10 +66,11 @@ class Model:
         min_p: float = 0.0,
         repeat_penalty: float = 1.0,
         seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
     ) -> Iterator[str]:
         """Continue text or token ids until the model stops, yielding pieces of text. The default is greedy.
 
-        With `chat`, the prompt is put in the model's template as a user's message.
+        With `chat`, the prompt is put in the model's template as a user's message. The text ends before any `stop`.
         """
         sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
         if not isinstance(chat, Integral | np.bool_) or chat not in (0, 1):
@@ -68,8 +79,32 @@ class Model:
             prompt = self._engine.chat_ids(prompt) if chat else self.tokenize(prompt)
         elif chat:
             raise InputError("a chat needs its prompt as text, not as token ids")
-        tokenizer = self._engine.tokenizer
-        return tokenizer.pieces(self._engine.continuation(prompt, max_tokens, sampling, tokenizer.stop_ids))
+        tokenizer, stops = self._engine.tokenizer, checked_stops(() if stop is None else stop, "stop")
+        stop_ids = tokenizer.stop_ids.union(control_stops(tokenizer, stops))
+        return StopFilter(stops).cut(
+            tokenizer.pieces(self._engine.continuation(prompt, max_tokens, sampling, stop_ids))
+        )
+
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[False] = False, **parameters: Any) -> Json: ...
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[True], **parameters: Any) -> Iterator[Json]: ...
+    def chat(self, messages: Messages, *, stream: bool = False, **parameters: Any) -> Json | Iterator[Json]:
+        """Answers a conversation. The parameters and the result are those of the server's /v1/chat/completions.
+
+        The result is a dict, or with `stream` an iterator of chunks.
+        """
+        from strata_core.protocols.chat_completions import ChatRequest  # pydantic takes a tenth of a second to import
+        from strata_core.protocols.request import Defaults, Served
+
+        if unknown := ChatRequest.unknown(parameters):
+            raise InputError(f"chat has no parameter {quoted(unknown[0])}")
+        engine = self._engine
+        given = list(messages) if isinstance(messages, tuple) else messages
+        request = ChatRequest.read({"messages": given, "stream": stream, **parameters})
+        generation = Generation(engine, Prompter(engine, engine.tokenizer, engine.template), request.query(Defaults()))
+        reply = request.reply(Served(self._name, engine.tokenizer, generation.usage))
+        return reply.events(generation.steps()) if stream else reply.collect(generation.steps())
 
     def close(self) -> None:
         """Give back all memory, mappings and threads. Closing twice is harmless."""
@@ -119,4 +154,4 @@ def load(
     with ModelFile(path) as file:
         network, log = read_network(file, draft), requested_log()
         history = open_history(file, network.profiled_experts, warm_from, expert_profile)
-        return Model(Engine(open_backend(backend, device), network, request, capacity, history, draft), log)
+        return Model(Engine(open_backend(backend, device), network, request, capacity, history, draft), file.name, log)

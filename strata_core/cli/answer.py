@@ -21,28 +21,27 @@ class Answer:
         self._read = len(prompt) - self._reused
         self._steps: list[float] = []  # seconds: the first is the prefill, and each other decodes one token
         self._drafts_before = model.drafted, model.accepted
-        self.generated = 0
-        self.pieces: list[str] = []  # shown so far
+        self.generated: list[int] = []
 
     def tokens(self) -> Iterator[int]:
-        while self.generated != self._limit:
+        while len(self.generated) != self._limit:
             start = perf_counter()
             token = next(self._tokens, None)
             self._steps.append(perf_counter() - start)
             if token is None:
                 return
-            self.generated += 1
+            self.generated.append(token)
             yield token
 
     def stream(self, tokens: Iterator[int]) -> None:
         """Prints the tokens as text, or as ids if there is no tokenizer."""
         ids = (f"{',' * bool(index)}{token}" for index, token in enumerate(tokens))
+        piece = "\n"
         try:
             for piece in self._tokenizer.pieces(tokens) if self._tokenizer else ids:
-                self.pieces.append(piece)
                 show(piece, end="")
         finally:  # an error, or the next prompt, then starts on a line of its own
-            if self.pieces and not self.pieces[-1].endswith("\n"):
+            if not piece.endswith("\n"):
                 show()
 
     def summarise(self) -> None:
@@ -57,5 +56,5 @@ class Answer:
         hits = f"; expert hits: {(self._model.stats - self._stats_before).hit_rate:.1%}"
         note(
             f"prompt: {self._read:,} at {self._read / first:,.1f} tok/s{reused}; "
-            f"generated: {self.generated:,}{speed}{drafts}{hits if self._model.network.experts else ''}"
+            f"generated: {len(self.generated):,}{speed}{drafts}{hits if self._model.network.experts else ''}"
         )

@@ -10,9 +10,11 @@ from threading import Event
 from strata_core.cli.answer import Answer
 from strata_core.cli.loading import PendingModel, require_answer_room
 from strata_core.cli.output import note, prompt
+from strata_core.cli.prompt import opening_messages
 from strata_core.engine.engine import Engine
 from strata_core.engine.sampler import Sampling
-from strata_core.text.chat import conversation_ids, has_chat_template
+from strata_core.text.chat import ChatPrompt, ChatTemplate, has_chat_template
+from strata_core.text.conversation import Conversation, Message, Reasoning, Text
 from strata_core.util.errors import InputError, ModelFileError
 from strata_core.util.files import decode_text
 
@@ -56,41 +58,49 @@ def _stoppable(tokens: Iterator[int]) -> Iterator[Iterator[int]]:
         signal.signal(signal.SIGINT, usual)
 
 
+def _reply(chat: ChatPrompt, tokens: list[int]) -> Message:
+    """Returns an answer as the next turn's history has it, with its reasoning apart from its text."""
+    parser = chat.parser()
+    parts = [part for token in tokens for part in parser.push(token)] + parser.flush()
+    text, reasoning = ("".join(part.text for part in parts if isinstance(part, kind)) for kind in (Text, Reasoning))
+    return Message("assistant", text, reasoning)
+
+
 class Chat:
     """An interactive chat. The constructor checks the model's template and vocabulary, and loads nothing."""
 
     def __init__(self, pending: PendingModel, arguments: Namespace, sampling: Sampling) -> None:
-        self._pending, self._metadata, self._sampling = pending, pending.file.metadata, sampling
+        self._pending, self._sampling = pending, sampling
         self._limit, self._capacity = arguments.max_tokens, arguments.max_context
-        if not has_chat_template(self._metadata):
+        if not has_chat_template(pending.file.metadata):
             raise ModelFileError("the model file has no chat template, so it cannot chat: give a prompt with -p or -f")
-        self._tokenizer = pending.tokenizer
-        self._messages: list[dict[str, str]] = []
-        self._prompt_ids({"role": "user", "content": "?"})
+        self._template = ChatTemplate(pending.file.metadata, pending.tokenizer)
+        self._messages = opening_messages(arguments)
+        self._prompt(Message("user", "?"))
 
-    def _prompt_ids(self, question: dict[str, str]) -> list[int]:
-        ids = conversation_ids(self._metadata, self._tokenizer, [*self._messages, question])
-        require_answer_room(len(ids), self._limit, self._capacity, "conversation")
-        return ids
+    def _prompt(self, question: Message) -> ChatPrompt:
+        chat = self._template.prompt(Conversation([*self._messages, question]), self._pending.network.vocabulary)
+        require_answer_room(len(chat.ids), self._limit, self._capacity, "conversation")
+        return chat
 
     def run(self) -> None:
         with self._pending.load(self._capacity) as model:
             note("Ctrl-C stops an answer, and Ctrl-D leaves.")
             for line in _typed_lines():
                 try:
-                    self._turn(model, {"role": "user", "content": _message(line)})
+                    self._turn(model, Message("user", _message(line)))
                 except InputError as error:
                     note(f"not sent, and the chat is as it was: {error}")
                 except KeyboardInterrupt:
                     note("")
 
-    def _turn(self, model: Engine, question: dict[str, str]) -> None:
-        ids = self._prompt_ids(question)
-        room = self._capacity - len(ids) + 1  # the last token generated never enters the KV cache
-        answer = Answer(model, self._tokenizer, ids, self._limit or room, self._sampling)
+    def _turn(self, model: Engine, question: Message) -> None:
+        chat = self._prompt(question)
+        room = self._capacity - len(chat.ids) + 1  # the last token generated never enters the KV cache
+        answer = Answer(model, self._pending.tokenizer, chat.ids, self._limit or room, self._sampling)
         with _stoppable(answer.tokens()) as tokens:
             answer.stream(tokens)
-            self._messages += [question, {"role": "assistant", "content": "".join(answer.pieces)}]
-            if not self._limit and answer.generated == room:
+            self._messages += [question, _reply(chat, answer.generated)]
+            if not self._limit and len(answer.generated) == room:
                 note(f"the answer stops here, as the context of {self._capacity:,} is full: raise --max-context")
             answer.summarise()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from strata_core.engine.engine import DRAFTS, MAX_CONTEXT
 from strata_core.engine.request import KV_TYPES, Request, parse_request
+from strata_core.engine.sampler import Sampling
 from strata_core.runtime.registry import load_plugin
 from strata_core.settings.tables import shipped_tables, vendor_of
 from strata_core.util.errors import InputError
@@ -106,6 +107,29 @@ def add_context(parser: ArgumentParser, default: int) -> None:
     parser.add_argument(
         "--max-context", type=integer(1), default=default, metavar="N", help="tokens to make room for (%(default)s)"
     )
+
+
+_SAMPLING = {
+    "temperature": (float, "0 always takes the likeliest token"),
+    "top_k": (int, "keep this many tokens; 0 keeps all"),
+    "top_p": (float, "keep the fewest tokens that hold this share of the probability"),
+    "min_p": (float, "keep tokens at least this likely, relative to the likeliest"),
+    "repeat_penalty": (float, "above 1, the last 64 tokens become less likely"),
+    "presence_penalty": (float, "above 0, tokens that are already in the answer become less likely"),
+    "frequency_penalty": (float, "likewise, for each time that they are"),
+}
+
+
+def add_sampling(parser: ArgumentParser, title: str, defaults: Sampling) -> None:
+    group = parser.add_argument_group(title)
+    for name, (kind, meaning) in _SAMPLING.items():
+        flag, default = f"--{name.replace('_', '-')}", getattr(defaults, name)
+        group.add_argument(flag, type=kind, default=default, metavar="X", help=f"{meaning} (%(default)s)")
+    group.add_argument("--seed", type=int, metavar="N", help="makes an answer repeatable")
+
+
+def sampling(arguments: Namespace) -> Sampling:
+    return Sampling(**{name: getattr(arguments, name) for name in (*_SAMPLING, "seed")})
 
 
 def vendor(arguments: Namespace) -> str | None:

@@ -8,7 +8,7 @@ from strata_core.cli.answer import Answer
 from strata_core.cli.chat import Chat
 from strata_core.cli.loading import PendingModel, require_answer_room
 from strata_core.cli.output import note
-from strata_core.cli.prompt import add_prompt, names_a_prompt, prompt_text, text_ids
+from strata_core.cli.prompt import add_prompt, names_a_prompt, note_unread_input, prompt_text, text_ids
 from strata_core.engine.engine import DEFAULT_CONTEXT, checked_ids
 from strata_core.engine.sampler import Sampling
 from strata_core.text.tokenizer import Tokenizer
@@ -24,16 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_loading(parser)
     options.add_draft(parser)
     options.add_context(parser, DEFAULT_CONTEXT)
-    sampling = parser.add_argument_group("sampling")
-    for flag, kind, default, meaning in (
-        ("--temperature", float, 0.7, "0 always takes the likeliest token"),
-        ("--top-k", int, 40, "keep this many tokens; 0 keeps all"),
-        ("--top-p", float, 0.95, "keep the fewest tokens that hold this share of the probability"),
-        ("--min-p", float, 0.0, "keep tokens at least this likely, relative to the likeliest"),
-        ("--repeat-penalty", float, 1.0, "above 1, the last 64 tokens become less likely"),
-    ):
-        sampling.add_argument(flag, type=kind, default=default, metavar="X", help=f"{meaning} (%(default)s)")
-    sampling.add_argument("--seed", type=int, metavar="N", help="makes a run repeatable")
+    options.add_sampling(parser, "sampling", Sampling(temperature=0.7, top_k=40, top_p=0.95))
 
 
 def _is_chat(arguments: Namespace) -> bool:
@@ -50,8 +41,7 @@ def _tokenizer_if_any(pending: PendingModel) -> Tokenizer | None:
 
 
 def execute(arguments: Namespace) -> None:
-    shaping = arguments.temperature, arguments.top_k, arguments.top_p, arguments.min_p, arguments.repeat_penalty
-    sampling, limit = Sampling(*shaping, seed=arguments.seed), arguments.max_tokens
+    sampling, limit = options.sampling(arguments), arguments.max_tokens
     if _is_chat(arguments):
         return Chat(PendingModel(arguments, arguments.draft), arguments, sampling).run()
     text = prompt_text(arguments)
@@ -61,6 +51,7 @@ def execute(arguments: Namespace) -> None:
     require_answer_room(len(ids), limit, arguments.max_context, "prompt")
 
     with pending.load(arguments.max_context) as model:
+        note_unread_input()
         answer = Answer(model, tokenizer, ids, limit, sampling)
         answer.stream(answer.tokens())
         answer.summarise()

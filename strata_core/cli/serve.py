@@ -1,17 +1,43 @@
-"""Serve a model over HTTP, with OpenAI's API for completions and chat."""
+"""Serve a model over HTTP, with OpenAI's and Anthropic's APIs."""
 
+import json
 import os
 import re
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 from importlib.util import find_spec
+from typing import Any
 
 from strata_core.cli import options
 from strata_core.cli.loading import PendingModel
 from strata_core.cli.output import note
 from strata_core.engine.engine import DEFAULT_CONTEXT
+from strata_core.engine.generation import Prompter
+from strata_core.engine.sampler import Sampling
+from strata_core.text.chat import ChatTemplate, has_chat_template
+from strata_core.text.conversation import Conversation, Message
 from strata_core.util.errors import InputError, StrataError
+from strata_core.util.files import read_text
 
 KEY_VARIABLE = "STRATA_API_KEY"
+
+
+def _origin(text: str) -> str:
+    origin = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*,]+", origin):
+        raise ArgumentTypeError(f"must be like http://localhost:3000, or * for any, not {text!r:.60}")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)  # browsers leave the usual port out
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise ArgumentTypeError(f"must be a JSON object, not {text!r:.60}")
+
+
+def _budget(text: str) -> int | None:
+    return None if text.strip() == "-1" else options.integer(0)(text)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,6 +54,22 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="requests that may wait (%(default)s)",
     )
+    parser.add_argument(
+        "--cors-origin", type=_origin, action="append", metavar="ORIGIN", help="let this origin's web pages in"
+    )
+    parser.add_argument("--alias", metavar="NAME", help="the model's name in the API (default: its file's)")
+    chat = parser.add_argument_group("chat")
+    chat.add_argument("--chat-template-file", metavar="FILE", help="a Jinja template, in place of the model file's")
+    chat.add_argument("--chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the template")
+    chat.add_argument(
+        "--reasoning-format",
+        type=options.word,
+        choices=("auto", "none"),
+        default="auto",
+        help="auto returns reasoning apart from the text, and none leaves it there",
+    )
+    chat.add_argument("--reasoning-budget", type=_budget, metavar="N", help="most tokens of reasoning; -1 is no limit")
+    options.add_sampling(parser, "sampling, where a request does not say", Sampling(temperature=1.0))
     options.add_loading(parser)
     options.add_draft(parser)
     options.add_context(parser, DEFAULT_CONTEXT)
@@ -42,24 +84,48 @@ def _key(arguments: Namespace) -> str | None:
     return key
 
 
+def _template(arguments: Namespace, pending: PendingModel) -> ChatTemplate | None:
+    """Returns the chat template. One of the user's own is tried now, so that a mistake does not wait for a request."""
+    metadata, tokenizer = pending.file.metadata, pending.tokenizer
+    if arguments.chat_template_file is None:
+        return ChatTemplate(metadata, tokenizer) if has_chat_template(metadata) else None
+    source = read_text(arguments.chat_template_file)
+    try:
+        template = ChatTemplate(metadata, tokenizer, source)
+        trial = Conversation([Message("user", "?")], template_variables=arguments.chat_template_kwargs or {})
+        template.prompt(trial, pending.network.vocabulary)
+    except StrataError as error:
+        raise InputError(f"cannot use {arguments.chat_template_file!r}: {error}") from None
+    return template
+
+
 def execute(arguments: Namespace) -> None:
-    if missing := [name for name in ("starlette", "uvicorn") if find_spec(name) is None]:
+    if missing := [name for name in ("starlette", "uvicorn", "prometheus_client") if find_spec(name) is None]:
         raise StrataError(f"`strata serve` needs {' and '.join(missing)}: pip install 'strata-core[serve]'")
+    from strata_core.protocols.request import Defaults
     from strata_core.serve.access import Access, base_url, is_loopback, listen
+    from strata_core.serve.app import build_app
     from strata_core.serve.server import Server
     from strata_core.serve.worker import Worker
 
     key = _key(arguments)
+    defaults = Defaults(
+        options.sampling(arguments),
+        separates_reasoning=arguments.reasoning_format != "none",
+        reasoning_budget=arguments.reasoning_budget,
+        template_variables=arguments.chat_template_kwargs or {},
+    )
     with listen(arguments.host, arguments.port) as listener:
-        access = Access(key, arguments.host, is_loopback(listener))
+        access = Access(key, arguments.host, is_loopback(listener), arguments.cors_origin or ())
         if key is None and not access.is_loopback:
             note(f"warning: anyone who can reach this machine can use the model: set {KEY_VARIABLE} to require a key")
         pending = PendingModel(arguments, arguments.draft)
-        name = re.sub(r"(-[0-9]{5}-of-[0-9]{5})?\.gguf$", "", pending.file.path.name)
-        tokenizer = pending.tokenizer
+        name = arguments.alias or pending.file.name
+        template = _template(arguments, pending)
         with pending.load(arguments.max_context) as model:
-            engine = Worker(model, tokenizer, arguments.max_queue)
-            server = Server(engine, name, access, lambda: note(f"serving {name} at {base_url(listener)}"))
+            worker = Worker(model, Prompter(model, pending.tokenizer, template), arguments.max_queue)
+            app = build_app(worker, name, access, defaults)
+            server = Server(worker, app, lambda: note(f"serving {name} at {base_url(listener)}"))
             server.run([listener])
     if server.was_interrupted:
         raise KeyboardInterrupt

@@ -12,13 +12,13 @@ from strata_core.engine.handle import Handle
 from strata_core.engine.model_memory import ModelMemory
 from strata_core.engine.request import Request
 from strata_core.engine.runner import ModelRunner
-from strata_core.engine.sampler import Sampler, Sampling
+from strata_core.engine.sampler import Sampler, Sampling, TokenScore, score
 from strata_core.engine.sequence import Sequence
 from strata_core.experts.profiles.history import History
 from strata_core.experts.stats import TIERS, CacheStats
 from strata_core.models.architectures import Network
 from strata_core.runtime.backend import Backend
-from strata_core.text.chat import chat_ids
+from strata_core.text.chat import ChatTemplate, chat_ids, has_chat_template
 from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.checks import checked_array, checked_integer
 from strata_core.util.errors import InputError
@@ -55,6 +55,7 @@ class Engine(Handle):
             self.sequence = Sequence(self.runner)
             self._draft, self.drafted, self.accepted = draft, 0, 0
             self._tokenizer: Tokenizer | None = None
+            self._template: ChatTemplate | None = None
             self._holder: object = None  # the generation whose tokens the sequence holds
 
     def _closed_error(self) -> InputError:
@@ -66,6 +67,13 @@ class Engine(Handle):
         with self._in_use():
             self._tokenizer = self._tokenizer or Tokenizer(self.metadata)
             return self._tokenizer
+
+    @property
+    def template(self) -> ChatTemplate | None:
+        with self._in_use():
+            if not self._template and has_chat_template(self.metadata):
+                self._template = ChatTemplate(self.metadata, self.tokenizer)
+            return self._template
 
     def chat_ids(self, text: str) -> list[int]:
         with self._in_use():
@@ -93,8 +101,26 @@ class Engine(Handle):
                 done += len(rows)
             return logits
 
+    def prompt_scores(self, ids: list[int], alternatives: int) -> abc.Iterator[list[TokenScore]]:
+        """Yields the scores of a prompt's tokens, a few at a time. The model stays locked until the last."""
+        with self._in_use():
+            yield [TokenScore(ids[0], None)]
+            targets = iter(ids[1:])
+            for rows in self.emptied().prefill_with_logits(ids):
+                yield [score(row, token, alternatives) for row, token in zip(rows, targets, strict=False)]
+
+    def prefill_plan(self, prompt: list[int]) -> tuple[int, int]:
+        """Returns how many of a prompt's tokens the KV cache already holds, and how many others are read at a time."""
+        with self._in_use():
+            return self.sequence.reusable(prompt), self.sequence.chunk
+
     def continuation(
         self, prompt: abc.Sequence[int], max_tokens: int | None, sampling: Sampling, stop_ids: frozenset[int]
+    ) -> abc.Iterator[int]:
+        return self.sample(prompt, max_tokens, Sampler(sampling), stop_ids)
+
+    def sample(
+        self, prompt: abc.Sequence[int], max_tokens: int | None, sampler: Sampler, stop_ids: frozenset[int]
     ) -> abc.Iterator[int]:
         """Checks its arguments now, and generates token ids as it is iterated."""
         with self._in_use():
@@ -103,7 +129,7 @@ class Engine(Handle):
                 raise InputError("the prompt is empty")
             limit = MAX_CONTEXT if max_tokens is None else checked_integer(max_tokens, "max_tokens", 0, MAX_CONTEXT)
             self.sequence.require_capacity(len(history) + (0 if max_tokens is None else max(limit - 1, 0)))
-            return self._generate(history, limit, Sampler(sampling), stop_ids, self._drafter(history))
+            return self._generate(history, limit, sampler, stop_ids, self._drafter(history))
 
     def _drafter(self, history: list[int]) -> Drafter | None:
         if self._draft == "mtp":

@@ -82,11 +82,12 @@ class Sampler:
         self._sampling, self._constraint, self._top_logprobs = sampling, constraint, top_logprobs
         self._random = np.random.default_rng(sampling.seed)
         self._counts = Counter[int]()  # of the tokens picked
+        self.last_token = -1
         self.last_score: TokenScore | None = None
 
     def pick(self, logits: Floats, history: Sequence[int]) -> int:
         """Samples a token from `logits`, [vocabulary], which it leaves unchanged. A logit of -inf rules a token out."""
-        token = self._sample(self._constrained(self._biased(self._penalised(logits, history))))
+        self.last_token = token = self._sample(self._constrained(self._biased(self._penalised(logits, history))))
         self._counts[token] += 1
         if self._constraint:
             self._constraint.accept(token)

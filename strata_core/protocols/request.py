@@ -3,9 +3,9 @@
 import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -67,13 +67,19 @@ class Fields(BaseModel):
         if not isinstance(given, dict):
             return given
         present = {name: value for name, value in given.items() if value is not None}
-        known = {info.alias or name for name, info in cls.model_fields.items()} | cls.WITHOUT_EFFECT
-        for name in (name for name in present if name not in known):
-            if name not in cls.UNSUPPORTED:
-                warn_once(f"the field {quoted(name)} of a request is unknown, and is ignored")
-            elif present[name] not in (neutral := cls.UNSUPPORTED[name]):
+        for name in cls.unknown(present):
+            warn_once(f"the field {quoted(name)} of a request is unknown, and is ignored")
+        for name, neutral in cls.UNSUPPORTED.items():
+            if name in present and present[name] not in neutral:
                 raise unsupported(name, f": leave it out, or give {json.dumps(neutral[0])}" if neutral else "")
         return present
+
+    @classmethod
+    def unknown(cls, names: Iterable[str]) -> list[str]:
+        known = {info.alias or name for name, info in cls.model_fields.items()}.union(
+            cls.WITHOUT_EFFECT, cls.UNSUPPORTED
+        )
+        return [name for name in names if name not in known]
 
 
 class Reply(ABC):
@@ -93,6 +99,17 @@ class Reply(ABC):
     @abstractmethod
     def whole(self) -> Json:
         """Returns the answer in one object, once the events above have been run through."""
+
+    def events(self, deltas: Iterable[Delta]) -> Iterator[Json]:
+        yield from self.start()
+        for delta in deltas:
+            yield from self.push(delta)
+        yield from self.end()
+
+    def collect(self, deltas: Iterable[Delta]) -> Json:
+        for _ in self.events(deltas):
+            pass
+        return self.whole()
 
     def failure(self, body: Json) -> Json:
         """Returns a failed stream's last event, given the request's `error_body`."""
@@ -121,7 +138,10 @@ class Request(Fields, ABC):
         return read_fields(cls, body)
 
 
-def read_fields(kind: type[Any], body: Json) -> Any:
+_F = TypeVar("_F", bound=Fields)
+
+
+def read_fields(kind: type[_F], body: Json) -> _F:
     """Validates a body. Of a union's errors, the one that got furthest into the value is the most telling."""
     try:
         return kind.model_validate(body)

@@ -8,8 +8,6 @@ from pydantic import Field
 from strata_core.engine.sampler import ALL_TOKENS, Sampling
 from strata_core.protocols.request import Request, invalid
 
-MAX_STOPS, MAX_STOP_LENGTH = 16, 256
-
 # A limit beyond the room that is left means all of that room, as does llama.cpp's -1.
 TokenLimit = Annotated[int, Field(ge=-1, lt=1 << 63)]
 Penalty = Annotated[float, Field(ge=0.001, le=1000)]
@@ -39,11 +37,3 @@ class SampledRequest(Request):
         if self.seed is not None:
             given["seed"] = self.seed % (1 << 64)
         return replace(default, **given)
-
-
-def checked_stops(given: str | list[str], param: str) -> list[str]:
-    """Returns the stop strings. Clients send an empty one to mean none."""
-    stops = list(filter(None, [given] if isinstance(given, str) else given))
-    if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
-        raise invalid(param, f"must be a string of up to {MAX_STOP_LENGTH} characters, or a list of up to {MAX_STOPS}")
-    return stops

@@ -10,12 +10,13 @@ import hmac
 import ipaddress
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from strata_core.serve.errors import ApiError
 from strata_core.util.errors import StrataError
 
+_DOCKER_HOST = "host.docker.internal"  # no one can register a name under .internal
 _HOST_HEADER = re.compile(r"(?:\[(?P<bracketed>.*)\]|(?P<plain>[^:]*))(?::[0-9]*)?")
 
 
@@ -51,15 +52,18 @@ class Access:
     key: str | None = field(repr=False)
     host: str  # as the user gave it
     is_loopback: bool  # if not, the names by which others know this machine cannot be foreseen
+    origins: Sequence[str] = ()  # of the web pages that may use the server; "*" is any
 
-    def check(self, headers: Mapping[str, str]) -> None:
+    def check(self, headers: Mapping[str, str], needs_key: bool = True) -> None:
         if self.key is not None:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(_digest(given.strip()), _digest(self.key)):
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            given = bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+            if needs_key and not any(hmac.compare_digest(_digest(key), _digest(self.key)) for key in given):
                 advice = "send it as 'Authorization: Bearer KEY'"
                 raise ApiError(401, f"the API key is missing or wrong: {advice}", code="invalid_api_key")
-        elif "origin" in headers:
-            raise ApiError(403, "a request with an Origin header is refused unless the server has an API key")
+        elif "origin" in headers and not {headers["origin"], "*"}.intersection(self.origins):
+            origin = headers["origin"]
+            raise ApiError(403, f"the Origin {origin!r:.80} is refused: name it with --cors-origin, or set an API key")
         elif self.is_loopback and not self._is_own(host := headers.get("host", "")):
             raise ApiError(403, f"the Host {host!r:.80} is refused unless the server has an API key: use localhost")
 
@@ -70,7 +74,7 @@ class Access:
         try:
             ipaddress.ip_address(name)  # only a name can be pointed somewhere else
         except ValueError:
-            return name in ("", "localhost", self.host.lower())
+            return name in ("", "localhost", _DOCKER_HOST, self.host.lower())
         return True
 
 

@@ -1,128 +1,166 @@
 """The HTTP endpoints."""
 
 import asyncio
-import json
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from strata_core.protocols.chat_completions import ChatRequest
+from strata_core.protocols.completions import CompletionRequest
+from strata_core.protocols.messages import CountTokensRequest, MessagesRequest
+from strata_core.protocols.request import Defaults, Request, Served, read_fields
+from strata_core.protocols.responses import ResponsesRequest
+from strata_core.protocols.tokens import DetokenizeRequest, TokenizeRequest
 from strata_core.serve import metrics
 from strata_core.serve.access import Access
-from strata_core.serve.errors import ApiError
-from strata_core.serve.queries import read_query
-from strata_core.serve.replies import Reply
-from strata_core.serve.worker import Job, Worker
+from strata_core.serve.bodies import error_response, event_stream, json_response, read_object
+from strata_core.serve.errors import ApiError, api_error
+from strata_core.serve.job import Job
+from strata_core.serve.worker import Worker
+from strata_core.text.conversation import Json
 
-# A body may hold this much, and more for each token of the context: several times what text takes in escaped JSON.
-_BODY_BYTES, _BODY_BYTES_PER_TOKEN = 1 << 20, 32
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-
-
-def _json(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """Returns a JSON response. Starlette's own fails on a lone surrogate, which a file name or a request may hold."""
-    return Response(json.dumps(body), status, headers, "application/json")
-
-
-def _refusal(error: ApiError) -> Response:
-    return _json(error.body, error.status, _ERROR_HEADERS.get(error.status))
+_APIS: dict[str, type[Request]] = {
+    "/v1/completions": CompletionRequest,
+    "/v1/chat/completions": ChatRequest,
+    "/v1/messages": MessagesRequest,
+    "/v1/responses": ResponsesRequest,
+}
 
 
-async def _body(request: Request, limit: int) -> bytes:
-    # A browser sends the types of HTML forms from any page without asking the server first, but not this one.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise ApiError(415, "the request must have the header 'Content-Type: application/json'")
-    too_large = ApiError(413, f"the body is larger than the limit of {limit:,} bytes", code="request_too_large")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
-    except ClientDisconnect:
-        raise ApiError(400, "the body was cut short") from None
-    return bytes(body)
+def _api_of(path: str) -> type[Request]:
+    """Returns the API in whose form the errors of this path are written."""
+    return next((api for route, api in _APIS.items() if path.startswith(route)), Request)
+
+
+def _refusal(error: Exception, path: str, is_logged: bool = False) -> Response:
+    refusal = api_error(error)
+    if not is_logged:
+        logging.getLogger("strata").info(f"{path} {'refused' if refusal.status < 500 else 'failed'} ({refusal})")
+    return error_response(refusal, _api_of(path))
 
 
 @dataclass(frozen=True)
-class _Completions:
-    """The completion routes, as plain ASGI so that one watch for a disconnect lasts from the queue to the last byte."""
+class _Generate:
+    """A route that generates. As plain ASGI, it can watch for a disconnect from the queue to the last byte."""
 
-    engine: Worker
+    worker: Worker
     model_name: str
-    is_chat: bool
+    defaults: Defaults
+    path: str
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        job = None
         try:
-            body = await _body(Request(scope, receive), _BODY_BYTES + _BODY_BYTES_PER_TOKEN * self.engine.capacity)
-            await self._answer(self.engine.submit(read_query(body, self.is_chat)), scope, receive, send)
-        except ApiError as error:
-            await _refusal(error)(scope, receive, send)
+            body = await read_object(HttpRequest(scope, receive), self.worker.prompter.capacity)
+            request = _APIS[self.path].read(body)
+            job = self.worker.submit(request.query(self.defaults), self.path)
+            await self._answer(request, job, scope, receive, send)
+        except Exception as error:  # the client must hear of it, whatever it is
+            await _refusal(error, self.path, is_logged=job is not None)(scope, receive, send)
 
-    async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, request: Request, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            self.engine.abandon(job)
+            self.worker.abandon(job)
 
         watcher = asyncio.create_task(watch())
         try:
-            reply = Reply(job, await job.accepted(), self.model_name)
-            if job.query.is_streamed:
-                headers = {"Cache-Control": "no-cache"}
-                await StreamingResponse(reply.events(), 200, headers, "text/event-stream").stream_response(send)
+            usage = (await job.accepted()).usage
+            reply = request.reply(Served(self.model_name, self.worker.prompter.tokenizer, usage))
+            if request.stream:
+                events, headers = event_stream(job, reply, type(request)), {"Cache-Control": "no-cache"}
+                await StreamingResponse(events, 200, headers, "text/event-stream").stream_response(send)
             else:
-                await _json(await reply.whole())(scope, receive, send)
+                deltas = [delta async for batch in job.batches() for delta in batch]
+                await json_response(reply.collect(deltas))(scope, receive, send)
         finally:
             watcher.cancel()
-            self.engine.abandon(job)
+            self.worker.abandon(job)
 
 
-def build_app(engine: Worker, model_name: str, access: Access) -> ASGIApp:
+def _text_routes(worker: Worker, defaults: Defaults) -> list[Route]:
+    """Returns the routes that only tokenize, and so need no turn on the model."""
+    prompter = worker.prompter
+
+    def count_tokens(body: Json) -> Json:
+        ids, _ = prompter.encode(CountTokensRequest.read(body).query(defaults).prompts[0])
+        return {"input_tokens": len(ids)}
+
+    def endpoint(answer: Callable[[Json], Json]) -> Callable[[HttpRequest], Awaitable[Response]]:
+        async def respond(request: HttpRequest) -> Response:
+            try:
+                body = await read_object(request, prompter.capacity)
+                return json_response(await worker.on_prompt_thread(partial(answer, body)))
+            except Exception as error:
+                return _refusal(error, request.scope["path"])
+
+        return respond
+
+    answers: dict[str, Callable[[Json], Json]] = {
+        "/v1/messages/count_tokens": count_tokens,
+        "/tokenize": lambda body: read_fields(TokenizeRequest, body).answer(prompter.tokenizer),
+        "/detokenize": lambda body: read_fields(DetokenizeRequest, body).answer(prompter.tokenizer),
+    }
+    return [Route(path, endpoint(answer), methods=["POST"]) for path, answer in answers.items()]
+
+
+def _status_routes(worker: Worker, model_name: str) -> list[Route]:
     card = {"id": model_name, "object": "model", "created": int(time.time()), "owned_by": "strata"}
+    card |= dict.fromkeys(("context_length", "max_model_len"), worker.prompter.capacity)  # clients read either
+    figures = metrics.Metrics(worker)
 
-    async def models(_: Request) -> Response:
-        return _json({"object": "list", "data": [card]})
+    async def models(_: HttpRequest) -> Response:
+        return json_response({"object": "list", "data": [card]})
 
-    async def model(request: Request) -> Response:
-        if (name := request.path_params["name"]) != model_name:
-            return _refusal(ApiError(404, f"the model is {model_name!r}, not {name!r:.80}", code="model_not_found"))
-        return _json(card)
+    async def model(request: HttpRequest) -> Response:
+        if (name := request.path_params["name"]) == model_name:
+            return json_response(card)
+        message = f"the model is {model_name!r}, not {name!r:.80}"
+        return error_response(ApiError(404, message, code="model_not_found"), Request)
 
-    async def figures(_: Request) -> Response:
-        return Response(metrics.metrics_text(engine), media_type=metrics.MEDIA_TYPE)
+    async def health(_: HttpRequest) -> Response:
+        return json_response({"status": "ok"})
 
-    routes = [
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", model),
-        Route("/v1/completions", _Completions(engine, model_name, False), methods=["POST"]),
-        Route("/v1/chat/completions", _Completions(engine, model_name, True), methods=["POST"]),
-        Route("/metrics", figures),
-    ]
+    async def scrape(_: HttpRequest) -> Response:
+        return Response(figures.text(), media_type=metrics.MEDIA_TYPE)
 
-    async def unrouted(request: Request, error: Exception) -> Response:
+    endpoints = {"/v1/models": models, "/v1/models/{name:path}": model, "/health": health, "/metrics": scrape}
+    return [Route(path, endpoint) for path, endpoint in endpoints.items()]
+
+
+def build_app(worker: Worker, model_name: str, access: Access, defaults: Defaults) -> ASGIApp:
+    routes = [Route(path, _Generate(worker, model_name, defaults, path), methods=["POST"]) for path in _APIS]
+    routes += _text_routes(worker, defaults) + _status_routes(worker, model_name)
+
+    async def unrouted(request: HttpRequest, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
-        served = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in routes)
-        message = f"there is no {request.method:.20} {request.scope['path']!r:.80}; the endpoints are {served}"
-        return _json(ApiError(error.status_code, message).body, error.status_code, error.headers)
+        path, served = request.scope["path"], (f"{min(route.methods or ())} {route.path_format}" for route in routes)
+        message = f"there is no {request.method:.20} {path!r:.80}; the endpoints are {', '.join(served)}"
+        return json_response(ApiError(error.status_code, message).body(_api_of(path)), error.status_code, error.headers)
 
     routed = Starlette(routes=routes, exception_handlers={HTTPException: unrouted})
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            access.check(Headers(scope=scope))
+            access.check(Headers(scope=scope), needs_key=scope["path"] != "/health")
         except ApiError as error:
-            await _refusal(error)(scope, receive, send)
+            await error_response(error, _api_of(scope["path"]))(scope, receive, send)
         else:
             await routed(scope, receive, send)
 
-    return guarded
+    if not access.origins:
+        return guarded
+    # A browser's preflight has no key, so it is answered before the guard.
+    return CORSMiddleware(guarded, access.origins, ["GET", "POST"], ["*"], allow_private_network=True)

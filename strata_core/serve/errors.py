@@ -1,6 +1,8 @@
-"""A refusal or a failure, in the form that OpenAI's clients read."""
+"""A refusal or a failure, with its HTTP status."""
 
-from strata_core.util.errors import StrataError
+from strata_core.protocols.request import Request
+from strata_core.text.conversation import Json
+from strata_core.util.errors import InputError, ParameterError, StrataError
 
 
 class ApiError(StrataError):
@@ -10,11 +12,16 @@ class ApiError(StrataError):
         super().__init__(message)
         self.status, self._param, self._code = status, param, code
 
-    @property
-    def body(self) -> dict[str, object]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}}
+    def body(self, api: type[Request]) -> Json:
+        return api.error_body(self.status, str(self), self._param, self._code)
 
 
-def invalid(param: str, problem: str) -> ApiError:
-    return ApiError(400, f"{param} {problem}", param=param)
+def api_error(error: Exception) -> ApiError:
+    """Returns any error as the client should hear of it."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ParameterError):
+        return ApiError(400, str(error), param=error.param, code=error.code)
+    if isinstance(error, InputError):
+        return ApiError(400, str(error))
+    return ApiError(500, str(error) if isinstance(error, StrataError) else f"{error!r:.300}")

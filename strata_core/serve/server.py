@@ -7,9 +7,8 @@ from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
-from strata_core.serve.access import Access
-from strata_core.serve.app import build_app
 from strata_core.serve.worker import Worker
 
 _FAREWELL_SECONDS = 0.5  # for clients to take their last error, before their connections are cut
@@ -18,12 +17,11 @@ _FAREWELL_SECONDS = 0.5  # for clients to take their last error, before their co
 class Server(uvicorn.Server):
     """A server that stops promptly. Plain uvicorn waits for every answer, and then lets SIGTERM kill the process."""
 
-    def __init__(self, engine: Worker, model_name: str, access: Access, on_ready: Callable[[], None]) -> None:
-        app = build_app(engine, model_name, access)
+    def __init__(self, worker: Worker, app: ASGIApp, on_ready: Callable[[], None]) -> None:
         super().__init__(
             uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False, proxy_headers=False)
         )
-        self._engine, self._on_ready = engine, on_ready
+        self._worker, self._on_ready = worker, on_ready
         self.was_interrupted = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -35,10 +33,10 @@ class Server(uvicorn.Server):
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._engine.stop()
+        self._worker.stop()
         asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._cut_connections)
         await super().shutdown(sockets)
-        await self._engine.close()
+        await self._worker.close()
 
     def _cut_connections(self) -> None:
         for connection in list(self.server_state.connections):

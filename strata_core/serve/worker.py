@@ -1,85 +1,50 @@
 """Queues queries for the model, which has a thread of its own so that the event loop is never kept waiting.
 
-Only `Worker._generate` and a Generation's methods run outside the event loop's thread.
+Only `Worker._generate` and what is given to `on_prompt_thread` run outside the event loop's thread.
 """
 
 import asyncio
 import logging
-import threading
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from time import monotonic
+from typing import TypeVar
+
+from prometheus_client import Histogram
 
 from strata_core.engine.engine import Engine
-from strata_core.serve.errors import ApiError
-from strata_core.serve.generation import Generation, Usage
-from strata_core.serve.queries import Query
-from strata_core.text.tokenizer import Tokenizer
-from strata_core.util.errors import InputError, StrataError
+from strata_core.engine.generation import Generation, Prompter
+from strata_core.engine.query import Query, Usage
+from strata_core.serve.errors import ApiError, api_error
+from strata_core.serve.job import Job
 
 _STATS_SECONDS = 1.0  # reading the cache's totals waits for the device, so it is not done for every token
+_BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]  # seconds
+_T = TypeVar("_T")
 
 
-class Job:
-    """A query from its admission to its end. Its text waits here, so a slow reader never holds up the model."""
-
-    def __init__(self, query: Query) -> None:
-        self.query = query
-        self.generation: Generation | None = None
-        self.has_ended = threading.Event()
-        self._error: ApiError | None = None
-        self._pieces: list[str] = []
-        self._changed = asyncio.Event()
-
-    def add(self, piece: str) -> None:
-        self._pieces.append(piece)
-        self._changed.set()
-
-    def accept(self, generation: Generation) -> None:
-        self.generation = generation
-        self._changed.set()
-
-    def end(self, error: ApiError | None) -> None:
-        self._error = error
-        self.has_ended.set()
-        self._changed.set()
-
-    async def accepted(self) -> Generation:
-        """Waits for the prompt's check, which comes before the job's turn, and raises if the prompt is refused."""
-        await self._changed.wait()
-        if self.generation is None:
-            assert self._error is not None
-            raise self._error
-        return self.generation
-
-    async def pieces(self) -> AsyncIterator[str]:
-        """Yields the text as it arrives, and then raises if the job was cut short."""
-        while self._pieces or not self.has_ended.is_set():
-            if self._pieces:
-                text, self._pieces = "".join(self._pieces), []
-                yield text
-            else:
-                self._changed.clear()
-                await self._changed.wait()
-        if self._error:
-            raise self._error
+def _histogram(name: str, meaning: str) -> Histogram:
+    return Histogram(f"strata_{name}_seconds", meaning, buckets=_BUCKETS, registry=None)
 
 
 class Worker:
     """Runs one job at a time, in the order of arrival, while up to `max_queue` others wait."""
 
-    def __init__(self, model: Engine, tokenizer: Tokenizer, max_queue: int) -> None:
-        self._model, self._tokenizer, self.max_queue = model, tokenizer, max_queue
+    def __init__(self, model: Engine, prompter: Prompter, max_queue: int) -> None:
+        self._model, self.prompter, self.max_queue = model, prompter, max_queue
         self._prompt_thread = ThreadPoolExecutor(1, "strata-prompts")
         self._model_thread = ThreadPoolExecutor(1, "strata-model")
         self._turn = asyncio.Lock()
         self._tasks: dict[Job, asyncio.Task[None]] = {}
         self._is_stopping = False
-        self.capacity = model.sequence.capacity
         self.stats = model.stats
         self.usage = Usage()
         self.outcomes = Counter(dict.fromkeys(("finished", "abandoned", "refused", "queue_full", "failed"), 0))
+        self.time_to_first_token = _histogram("time_to_first_token", "From a request's arrival to its first token.")
+        self.inter_token_latency = _histogram("inter_token_latency", "From one generated token to the next.")
+        self.request_duration = _histogram("request_duration", "From a request's arrival to its finish.")
 
     @property
     def running(self) -> int:
@@ -89,15 +54,19 @@ class Worker:
     def waiting(self) -> int:
         return len(self._tasks) - self.running
 
-    def submit(self, query: Query) -> Job:
+    def submit(self, query: Query, name: str) -> Job:
         if self._is_stopping:
             raise _stopping()
         if len(self._tasks) > self.max_queue:
             self.outcomes["queue_full"] += 1
             raise ApiError(429, f"the queue of {self.max_queue:,} is full: try again later", code="queue_full")
-        job = Job(query)
+        job = Job(query, name)
         self._tasks[job] = asyncio.create_task(self._serve(job))
         return job
+
+    async def on_prompt_thread(self, work: Callable[[], _T]) -> _T:
+        """Runs a template or a tokenizer, which can take seconds, beside the model and the event loop."""
+        return await asyncio.get_running_loop().run_in_executor(self._prompt_thread, work)
 
     def abandon(self, job: Job) -> None:
         """Cancels a job unless it has ended. Its place is free at once, and the model drops it after this step."""
@@ -119,36 +88,44 @@ class Worker:
         if task := self._tasks.pop(job, None):
             self.outcomes[outcome] += 1
             job.end(error)
+            is_fault = error and error.status == 500
+            logging.getLogger("strata").log(logging.WARNING if is_fault else logging.INFO, job.summary(outcome))
             if task is not asyncio.current_task():
                 task.cancel()
 
     async def _serve(self, job: Job) -> None:
         loop = asyncio.get_running_loop()
-        run = loop.run_in_executor
         try:
-            generation = await run(self._prompt_thread, Generation, self._model, self._tokenizer, job.query)
+            generation = await self.on_prompt_thread(partial(Generation, self._model, self.prompter, job.query))
             job.accept(generation)
             async with self._turn:
-                await run(self._model_thread, self._generate, job, generation, loop)
-        except ApiError as error:
-            self._end(job, "refused", error)
-        except InputError as error:
-            self._end(job, "refused", ApiError(400, str(error)))
+                await loop.run_in_executor(self._model_thread, self._generate, job, generation, loop)
         except Exception as error:  # the client must hear of it, whatever it is
-            cause = str(error) if isinstance(error, StrataError) else f"{error!r:.300}"
-            self._end(job, "failed", ApiError(500, cause))
-            logging.getLogger("strata").warning(f"a request failed: {cause}")
+            refusal = api_error(error)
+            self._end(job, "refused" if refusal.status < 500 else "failed", refusal)
         else:
+            self.request_duration.observe(monotonic() - job.arrived)
             self._end(job, "finished")
 
+    def _time_token(self, job: Job) -> None:
+        now = monotonic()
+        if job.first_token:
+            self.inter_token_latency.observe(now - job.last_token)
+        else:
+            self.time_to_first_token.observe(now - job.arrived)
+        job.last_token, job.first_token = now, job.first_token or now
+
     def _generate(self, job: Job, generation: Generation, loop: asyncio.AbstractEventLoop) -> None:
-        due = monotonic() + _STATS_SECONDS
+        job.started, due, timed = monotonic(), monotonic() + _STATS_SECONDS, 0
         try:
-            for piece in generation.steps():
+            for delta in generation.steps():
                 if job.has_ended.is_set():
                     break
-                if piece:
-                    loop.call_soon_threadsafe(job.add, piece)
+                if generation.usage.generated > timed or (delta.finish and not job.first_token):
+                    self._time_token(job)
+                    timed = generation.usage.generated
+                if delta.parts or delta.scores or delta.finish:
+                    loop.call_soon_threadsafe(job.add, delta)
                 if monotonic() > due:
                     self.stats, due = self._model.stats, monotonic() + _STATS_SECONDS
         finally:

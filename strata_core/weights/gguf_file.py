@@ -1,6 +1,7 @@
 """A GGUF model, in one file or in shards: its metadata, and its tensors as views of the mapped files."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -89,6 +90,7 @@ class ModelFile:
         shards = open_shards(expanded(path))
         self.shards = [shard for shard, _ in shards]
         self.path = self.shards[0].path
+        self.name = re.sub(r"(-[0-9]{5}-of-[0-9]{5})?\.gguf$", "", self.path.name)
         self.metadata: dict[str, Any] = shards[0][1].metadata
         self.tensors: dict[str, FileTensor] = {}
         self._closed = False
