@@ -121,7 +121,7 @@ def test_llama_3_takes_bos_unless_its_file_says_otherwise_as_in_llama_cpp(fields
     assert tokenizer.encode("a") == prefix + tokenizer.encode("a", add_bos=False)
 
 
-def test_channels_are_shown_and_a_conversation_keeps_only_the_answer():
+def test_channels_are_shown():
     marks = [(mark, 3) for mark in ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")]
     reasoning = "<|channel|>analysis<|message|>Hm."
     turn, tokenizer = (
@@ -129,9 +129,8 @@ def test_channels_are_shown_and_a_conversation_keeps_only_the_answer():
         tiny([*marks, ("<|return|>", 3)]),
     )
     assert "".join(tokenizer.pieces(tokenizer.encode(turn))) == turn
-    assert [tokenizer.answer_in(text) for text in (turn, reasoning, "Hi")] == ["Hi", "", "Hi"]
     other = tiny(marks)
-    assert "".join(other.pieces(other.encode(reasoning))) == "analysisHm." and other.answer_in(turn) == turn
+    assert "".join(other.pieces(other.encode(reasoning))) == "analysisHm."
 
 
 @pytest.mark.parametrize(

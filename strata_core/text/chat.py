@@ -1,68 +1,41 @@
-"""Turns a conversation into a prompt with the model file's chat template.
-
-A template is a program from an untrusted file. Jinja's sandbox limits what it can reach but not what it can spend
-(`9 ** 9 ** 9` is one call that nothing interrupts), so it runs in a process of its own, under the system's limits.
-"""
+"""Turns a conversation into a prompt with a chat template, and provides the parser and the constraint for its reply."""
 
 import json
-import os
-import subprocess
-import sys
+import re
+import threading
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import dataclass, replace
+from typing import Any
 
+from strata_core.text import history
+from strata_core.text.checks import check_conversation
 from strata_core.text.constraint import Constraint
-from strata_core.text.conversation import Conversation, Part, Reasoning, Text
+from strata_core.text.conversation import Conversation, Json, Message, Tool, ToolCall
+from strata_core.text.escaping import Escaper, Spellings
+from strata_core.text.formats import format_of
+from strata_core.text.formats.base import Format
+from strata_core.text.matcher import GrammarCompiler, GrammarConstraint
+from strata_core.text.renderer import Renderer
+from strata_core.text.reply import ReplyParser, ReplySpec
+from strata_core.text.reply_grammar import compile_reply, needs_grammar
+from strata_core.text.reply_limits import ReplyLimits
 from strata_core.text.tokenizer import Tokenizer
-from strata_core.util.errors import InputError, ModelFileError, StrataError
+from strata_core.util.errors import ModelFileError, ParameterError
+
+__all__ = ["ChatPrompt", "ChatTemplate", "ReplyParser", "chat_ids", "has_chat_template"]
 
 TEMPLATE_KEY = "tokenizer.chat_template"
-PROCESSOR_SECONDS = 4  # The slowest real templates need about a second.
-WAIT_SECONDS = 30  # A backstop: the limit that counts is processor time, so that a busy machine fails no template.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates differ in which they read.
 
-
-class ReplyParser:
-    def __init__(self, tokenizer: Tokenizer, is_reasoning: bool, separates: bool) -> None:
-        self._stream, self.is_reasoning, self._separates = tokenizer.stream(), is_reasoning, separates
-
-    def push(self, token: int) -> list[Part]:
-        text = self._stream.push(token)
-        if text in ("<think>", "</think>") and self._separates:
-            self.is_reasoning = text == "<think>"
-            return []
-        return [Reasoning(text) if self.is_reasoning and self._separates else Text(text)] if text else []
-
-    def flush(self) -> list[Part]:
-        return [Text(text)] if (text := self._stream.flush()) else []
-
-
-class ChatPrompt:
-    def __init__(self, tokenizer: Tokenizer, ids: list[int], separates: bool) -> None:
-        self._tokenizer, self.ids, self._separates = tokenizer, ids, separates
-
-    def parser(self) -> ReplyParser:
-        is_reasoning = self._tokenizer.decode(self.ids[-16:]).rstrip().endswith("<think>")
-        return ReplyParser(self._tokenizer, is_reasoning, self._separates)
-
-    def constraint(self) -> Constraint | None:
-        return None
-
-
-class Format:
-    name = "plain"
-
-
-class ChatTemplate:
-    def __init__(self, metadata: Mapping[str, object], tokenizer: Tokenizer, source: str | None = None) -> None:
-        self._metadata = metadata if source is None else {TEMPLATE_KEY: source}
-        if not has_chat_template(self._metadata):
-            raise ModelFileError("the model file has no chat template; give it a plain prompt instead")
-        self._tokenizer, self.format = tokenizer, Format()
-
-    def prompt(self, conversation: Conversation, vocabulary: int) -> ChatPrompt:
-        messages = [{"role": message.role, "content": message.content} for message in conversation.messages]
-        ids = conversation_ids(self._metadata, self._tokenizer, messages)
-        return ChatPrompt(self._tokenizer, ids, conversation.separates_reasoning)
+# A template renders a kind of message if this word comes out of a conversation that has one.
+PROBE = "quokka"
+_ASK, _CALL = Message("user", "Hi"), Message("assistant", tool_calls=[ToolCall("f", "{}", "abcdefghi")])
+PROBES = {
+    "user": [Message("user", PROBE)],
+    "later system": [_ASK, Message("assistant", "Hi"), Message("system", PROBE), _ASK],
+    "call": [_ASK, Message("assistant", tool_calls=[ToolCall(PROBE, "{}", "abcdefghi")])],
+    "result": [_ASK, _CALL, Message("tool", PROBE, tool_call_id="abcdefghi", name="f")],
+}
 
 
 def has_chat_template(metadata: Mapping[str, object]) -> bool:
@@ -70,70 +43,160 @@ def has_chat_template(metadata: Mapping[str, object]) -> bool:
     return isinstance(template, str) and bool(template.strip())
 
 
-def conversation_ids(metadata: Mapping[str, object], tokenizer: Tokenizer, messages: list[dict[str, str]]) -> list[int]:
-    turns = [m | {"content": tokenizer.answer_in(m["content"])} if m["role"] == "assistant" else m for m in messages]
-    return tokenizer.encode(render_chat(metadata, turns, tokenizer.bos_text, tokenizer.eos_text), add_bos=False)
-
-
 def chat_ids(metadata: Mapping[str, object], tokenizer: Tokenizer, text: str) -> list[int]:
     """Tokenizes `text` as a user's turn, or as plain text if the model has no chat template."""
     if not has_chat_template(metadata):
         return tokenizer.encode(text)
-    return conversation_ids(metadata, tokenizer, [{"role": "user", "content": text}])
+    return ChatTemplate(metadata, tokenizer).prompt(Conversation([Message("user", text)]), tokenizer.size).ids
 
 
-def render_chat(metadata: Mapping[str, object], messages: list[dict[str, str]], bos_text: str, eos_text: str) -> str:
-    """Renders the prompt up to the assistant's turn. The text already holds BOS if the model needs one."""
-    if not has_chat_template(metadata):
-        raise ModelFileError("the model file has no chat template; give it a plain prompt instead")
-    size = _size(messages)
-    reply = _run(
-        {
-            "template": metadata[TEMPLATE_KEY],
-            "variables": {"messages": messages, "bos_token": bos_text, "eos_token": eos_text},
-            "seconds": PROCESSOR_SECONDS,
-            "memory_bytes": (256 << 20) + 64 * size,
-            "characters": (1 << 20) + 8 * size,
-        }
-    )
-    if "refusal" in reply:
-        raise InputError(f"the chat template refuses these messages: {reply['refusal']!r}")
-    if "failure" in reply:
-        raise ModelFileError(f"the model file's chat template failed: {reply['failure']!r}")
-    if not reply["prompt"]:
-        raise InputError("the chat template makes an empty prompt of these messages")
-    return reply["prompt"]
+@dataclass(frozen=True)
+class ChatPrompt:
+    """A rendered conversation. Each choice of reply needs a parser and a constraint of its own."""
+
+    ids: list[int]
+    _tokenizer: Tokenizer
+    _format: Format
+    _spec: ReplySpec
+    _matcher: Any
+    _reasoning_budget: int | None
+    _vocabulary: int
+
+    def parser(self) -> ReplyParser:
+        return self._format.parser(self._tokenizer, self._spec)
+
+    def constraint(self) -> Constraint | None:
+        grammar = None if self._matcher is None else GrammarConstraint(self._matcher, self._vocabulary)
+        stop_ids = self._tokenizer.stop_ids if self._spec.tools and not self._spec.parallel_calls else frozenset()
+        if self._reasoning_budget is None and not stop_ids:
+            return grammar
+        endings = [self._tokenizer.encode(text, add_bos=False) for text in self._format.reasoning_endings(self._spec)]
+        return ReplyLimits(grammar, self.parser(), self._vocabulary, self._reasoning_budget, endings, stop_ids)
 
 
-def _size(messages: list[dict[str, str]]) -> int:
-    """Validates the messages, and returns their length in characters of JSON."""
-    if not isinstance(messages, list) or not messages:
-        raise InputError("messages must be a list of at least one message")
-    for index, message in enumerate(messages):
-        if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
-            raise InputError(f"message {index} must have a 'role' and a 'content', both strings")
-    try:
-        return len(json.dumps(messages))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"messages must hold only JSON values: {error}") from None
+class ChatTemplate:
+    """A model file's chat template, or `source` in its place. Several threads may share one."""
 
+    def __init__(self, metadata: Mapping[str, object], tokenizer: Tokenizer, source: str | None = None) -> None:
+        if source is None and not has_chat_template(metadata):
+            raise ModelFileError("the model file has no chat template; give it a plain prompt instead")
+        self._source = str(metadata[TEMPLATE_KEY]) if source is None else source
+        self._tokenizer, self._renderer = tokenizer, Renderer(self._source)
+        self.format = format_of(self._source)
+        self._controls = Spellings(tokenizer, tokenizer.control_ids)
+        self._markers = Spellings(tokenizer, tokenizer.marker_ids)
+        self._reasoning_keys = [key for key in REASONING_KEYS if re.search(rf"[.'\"]{key}\b", self._source)]
+        self._probed: dict[str, bool] = {}
+        self._compiler: GrammarCompiler | None = None
+        self._compiler_lock = threading.Lock()
 
-def _run(request: Mapping[str, object]) -> dict[str, str]:
-    # Run by path, so that it starts without NumPy, and with -P, so that this folder's modules shadow nothing.
-    command = [sys.executable, "-P", str(Path(__file__).with_name("chat_sandbox.py"))]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
-    try:
-        process = subprocess.run(
-            command, input=json.dumps(request).encode(), capture_output=True, env=environment, timeout=WAIT_SECONDS
+    def prompt(self, conversation: Conversation, vocabulary: int) -> ChatPrompt:
+        """Checks and renders a conversation, and compiles any grammar. `vocabulary` is the width of the logits."""
+        check_conversation(conversation)
+        if conversation.tools and not self.format.has_tools:
+            raise ParameterError("the chat template has no known way to write tool calls; leave out tools", "tools")
+        ids, spec = self._render(conversation)
+        has_reasoning = self.format.has_reasoning(self._source) or spec.stage == "reasoning"
+        if not (has_reasoning or spec.allows_prose):  # A grammar should not offer it a way out of the answer.
+            spec = replace(spec, stage="answer")
+        matcher = None
+        if needs_grammar(conversation, spec):
+            matcher = compile_reply(self._grammar_compiler(), self.format, self._tokenizer.control_ids, spec)
+        # Some templates have no switch for reasoning, and some models reason in spite of one.
+        budget = 0 if conversation.reasoning_effort == "none" and has_reasoning else conversation.reasoning_budget
+        budget = None if spec.stage == "answer" else budget
+        return ChatPrompt(ids, self._tokenizer, self.format, spec, matcher, budget, vocabulary)
+
+    def close(self) -> None:
+        """Ends the template's process now, and not when this object is freed. A later prompt starts another."""
+        self._renderer.close()
+
+    def _render(self, conversation: Conversation) -> tuple[list[int], ReplySpec]:
+        messages, continued = list(conversation.messages), Message("assistant")
+        if conversation.continues_final_message:
+            continued = self.format.split_reasoning(messages.pop())
+        variables = self._variables(conversation, [*messages, continued] if continued.content else messages)
+        escaper = Escaper(json.dumps([variables, continued.reasoning], ensure_ascii=False) + self._source)
+        variables = self._escaped(variables, escaper)
+        try:
+            text = self._through_answer(variables, escaper) if continued.content else self._run(variables)
+        except ModelFileError as error:
+            param = "chat_template_kwargs" if conversation.template_variables else "tools"
+            if (conversation.template_variables or conversation.tools) and self._renders("user"):
+                raise ParameterError(f"{error}; check {param}", param) from None
+            raise
+        if not text:
+            raise ParameterError("the chat template makes an empty prompt of these messages", "messages")
+
+        stage = "answer" if continued.content else self.format.stage_after(text)
+        if continued.reasoning and not continued.content and stage != "answer":
+            text += self.format.reasoning_start() if stage == "undecided" else ""
+            text, stage = text + escaper.escape(continued.reasoning, self._markers), "reasoning"
+        runs, tokens = self._markers.split(text)
+        ids = self._markers.join([escaper.restore(run) for run in runs], tokens)
+        return ids, ReplySpec.of(
+            conversation, stage, continued.reasoning if stage == "reasoning" else continued.content
         )
-    except subprocess.TimeoutExpired:
-        return {"failure": f"it did not finish in {WAIT_SECONDS} s"}
-    except OSError as error:
-        raise StrataError(f"cannot start a process for the chat template: {error}") from None
-    if process.returncode < 0:
-        return {"failure": f"it passed its limit of time ({PROCESSOR_SECONDS} s) or memory"}
-    if process.returncode:
-        cause = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise StrataError(f"the process for the chat template failed: {cause!r:.200}")
-    reply: dict[str, str] = json.loads(process.stdout.splitlines()[-1])
-    return reply
+
+    def _variables(self, conversation: Conversation, messages: list[Message]) -> Json:
+        messages = self.format.history(history.with_results_in_order(messages))
+        if any(message.role == "system" for message in messages[1:]) and not self._renders("later system"):
+            messages = history.with_one_system_message(messages)
+        if any(message.role == "tool" for message in messages) and not self._renders("result"):
+            messages = history.spoken_by_user(messages, "tool")
+        variables: Json = {"documents": None}
+        if (effort := conversation.reasoning_effort) is not None:
+            variables |= {"reasoning_effort": effort} | ({"enable_thinking": False} if effort == "none" else {})
+        variables |= conversation.template_variables
+        variables["tools"] = [history.tool_json(self.format.declared(tool)) for tool in conversation.tools] or None
+        variables["messages"] = [history.message_json(message, self._reasoning_keys) for message in messages]
+        return variables
+
+    def _escaped(self, variables: Json, escaper: Escaper) -> Json:
+        escaped = {
+            name: escaper.escape(value, self._markers) for name, value in variables.items() if name != "messages"
+        }
+        escaped["messages"] = []
+        for message in variables["messages"]:
+            # A model writes markers such as <think> as single tokens, and should read its own turns as it wrote them.
+            spellings = self._controls if message["role"] == "assistant" else self._markers
+            message = {key: escaper.escape(value, spellings) for key, value in message.items()}
+            if "tool_calls" in message and not self._renders("call"):
+                calls = json.dumps([call["function"] for call in message.pop("tool_calls")], ensure_ascii=False)
+                message["content"] += self.format.call_marker + calls
+            escaped["messages"].append(message)
+        return escaped
+
+    def _through_answer(self, variables: Json, escaper: Escaper) -> str:
+        """Renders up to the end of the last message's content, without what would close the turn."""
+        end = escaper.unused_character()
+        variables["messages"][-1]["content"] += end + " "
+        text, found, rest = self._run(variables, add_generation_prompt=False).rpartition(end)
+        if not found:
+            raise ParameterError("the chat template leaves out the last message, so it cannot be continued", "messages")
+        return text if rest.startswith(" ") else text.rstrip()  # A template that trims would have trimmed the content.
+
+    def _run(self, variables: Json, add_generation_prompt: bool = True) -> str:
+        tokens = {"bos_token": self._tokenizer.bos_text, "eos_token": self._tokenizer.eos_text}
+        return self._renderer.render(variables | tokens | {"add_generation_prompt": add_generation_prompt})
+
+    def _renders(self, kind: str) -> bool:
+        """Finds out, once, whether the template renders a kind of message. Others it refuses, or drops silently."""
+        if kind not in self._probed:
+            messages = [history.message_json(message, ()) for message in PROBES[kind]]
+            tools = [history.tool_json(Tool("f", "F"))] if kind in ("call", "result") else None
+            try:
+                self._probed[kind] = PROBE in self._run({"messages": messages, "tools": tools, "documents": None})
+            except (ModelFileError, ParameterError):
+                self._probed[kind] = False
+        return self._probed[kind]
+
+    def _grammar_compiler(self) -> GrammarCompiler:
+        with self._compiler_lock:
+            self._compiler = self._compiler or GrammarCompiler(self._tokenizer)
+            return self._compiler
+
+
+def conversation_ids(metadata: Mapping[str, object], tokenizer: Tokenizer, messages: list[dict[str, Any]]) -> list[int]:
+    conversation = Conversation([Message(message["role"], message["content"]) for message in messages])
+    return ChatTemplate(metadata, tokenizer).prompt(conversation, tokenizer.size).ids

@@ -1,19 +1,27 @@
-"""The process that chat.py starts: reads a request as JSON, limits itself, renders, and replies with a line of JSON.
+"""The process that renderer.py starts. For each line of JSON it limits itself, renders, and replies with a line.
 
 Templates are written for Transformers, so the options, filters and globals here are the ones that it gives them.
 """
 
+import functools
 import json
+import math
 import resource
+import signal
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jinja2 import nodes
+from jinja2 import Template, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class Refusal(Exception):
@@ -39,42 +47,69 @@ def tojson(value: Any, ensure_ascii: bool = False, indent: Any = None, **options
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
-def render(template: str, variables: dict[str, Any], characters: int) -> str:
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
-    )
-    jinja.filters["tojson"] = tojson
+def from_json(text: str) -> Any:
+    return json.loads(text)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Reads `message.role` without raising an AttributeError first: some templates take quadratic time in those."""
+        if type(obj) is dict and attribute in obj and attribute not in DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
+@functools.lru_cache(maxsize=1)
+def compiled(source: str) -> Template:
+    jinja = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag])
+    jinja.filters.update(tojson=tojson, from_json=from_json)
     jinja.globals.update(raise_exception=raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
+    return jinja.from_string(source)
+
+
+def render(source: str, variables: dict[str, Any], characters: int) -> str:
     pieces, length = [], 0
-    for piece in jinja.from_string(template).generate(
-        variables, add_generation_prompt=True, tools=None, documents=None
-    ):
+    for piece in compiled(source).generate(variables):
         length += len(piece)
         if length > characters:
             raise OverflowError(f"the output passed {characters} characters")
         pieces.append(piece)
-    return "".join(pieces)
+    prompt = "".join(pieces)
+    prompt.encode()  # A template can write a lone surrogate, which no tokenizer takes.
+    return prompt
 
 
-def limit(kind: int, most: int) -> None:
-    current, _ = resource.getrlimit(kind)
-    if current == resource.RLIM_INFINITY or most < current:
-        resource.setrlimit(kind, (most, most))
+@contextmanager
+def limit(kind: int, most: int) -> Iterator[None]:
+    """Lowers a soft limit for one request. The next may need more, and a hard limit could not be raised again."""
+    soft, hard = resource.getrlimit(kind)
+    resource.setrlimit(kind, (most if soft == resource.RLIM_INFINITY else min(most, soft), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, (soft, hard))
+
+
+def answer(request: dict[str, Any]) -> dict[str, str]:
+    mapped_bytes = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    try:
+        with (
+            limit(resource.RLIMIT_AS, mapped_bytes + request["memory_bytes"]),
+            limit(resource.RLIMIT_CPU, math.ceil(time.process_time() + request["seconds"])),
+        ):
+            return {"prompt": render(request["template"], request["variables"], request["characters"])}
+    except Refusal as refusal:
+        return {"refusal": str(refusal)[:300]}
+    except Exception as error:  # A template can raise anything.
+        return {"failure": f"{type(error).__name__}: {error!s:.300}"}
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
-    mapped_bytes = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    limit(resource.RLIMIT_AS, mapped_bytes + request["memory_bytes"])
-    limit(resource.RLIMIT_CPU, request["seconds"])
-    limit(resource.RLIMIT_CORE, 0)
-    try:
-        reply = {"prompt": render(request["template"], request["variables"], request["characters"])}
-    except Refusal as refusal:
-        reply = {"refusal": str(refusal)[:300]}
-    except Exception as error:  # A template can raise anything.
-        reply = {"failure": f"{type(error).__name__}: {error!s:.300}"}
-    print(json.dumps(reply))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGXCPU, signal.SIG_DFL)  # The parent may ignore or block it, and a child inherits both.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGXCPU])
+    for line in sys.stdin.buffer:  # which ends when the parent does
+        print(json.dumps(answer(json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

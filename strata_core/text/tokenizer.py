@@ -1,7 +1,7 @@
 """Converts text to token ids and back, with the byte-level BPE vocabulary in a GGUF file's metadata."""
 
 import codecs
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,14 @@ class Tokenizer:
         added = {int(i): self._tokens[i] for i in np.flatnonzero(np.isin(self._types, (CONTROL, USER_DEFINED)))}
         if sum(map(len, added.values())) > MAX_ADDED_CHARACTERS:
             raise ModelFileError(f"the model file's added tokens pass the limit of {MAX_ADDED_CHARACTERS:,} characters")
-        self._encoder = _encoder(self._tokens, _strings(metadata, "tokenizer.ggml.merges"), added.values(), splitting)
+        self.size = len(self._tokens)
+        self.control_ids = {text: i for i, text in added.items() if text and self._types[i] == CONTROL}
+        # Other user-defined tokens, such as runs of spaces, are ordinary text.
+        self.marker_ids = {text: i for i, text in added.items() if text[:1] + text[-1:] in ("<>", "[]")}
+        self.marker_ids |= self.control_ids
+        bpe = _bpe(self._tokens, _strings(metadata, "tokenizer.ggml.merges"), splitting)
+        self._encoder = _encoder(bpe, added.values(), splitting)
+        self._plain_encoder = _encoder(bpe, (text for text in added.values() if text not in self.marker_ids), splitting)
 
         bos, eos, eot, eom = (_token_id(metadata, role, len(self._tokens)) for role in ("bos", "eos", "eot", "eom"))
         self.bos_text = "" if bos is None else self.decode([bos])
@@ -89,6 +96,10 @@ class Tokenizer:
         ids: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return self._prefix + ids if add_bos else ids
 
+    def encode_plain(self, texts: list[str]) -> list[list[int]]:
+        """Tokenizes each text with no BOS, and spells out any control token or marker that it holds."""
+        return [each.ids for each in self._plain_encoder.encode_batch_fast(texts, add_special_tokens=False)]
+
     def decode(self, ids: Iterable[int]) -> str:
         """Inverts `encode`, so the text includes control tokens."""
         return b"".join(map(self._bytes, ids)).decode(errors="replace")
@@ -97,9 +108,9 @@ class Tokenizer:
         """Returns a token's bytes, or none for an id in the padding that a model's logits may have."""
         return b"" if token >= len(self._tokens) else self._bytes(token)
 
-    def stream(self) -> Detokenizer:
-        """Returns an incremental detokenizer for display, which leaves control tokens out."""
-        return Detokenizer(self._shown_bytes)
+    def stream(self, showing: Collection[int] = ()) -> Detokenizer:
+        """Returns an incremental detokenizer for display, which leaves out control tokens that are not in `showing`."""
+        return Detokenizer(lambda token: self._bytes(token) if token in showing else self._shown_bytes(token))
 
     def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
         """Yields the text of tokens as they arrive. A piece is never empty, and never part of a character."""
@@ -107,12 +118,6 @@ class Tokenizer:
         yield from filter(None, map(stream.push, tokens))
         if rest := stream.flush():
             yield rest
-
-    def answer_in(self, generated: str) -> str:
-        """Returns a turn's final answer: templates refuse gpt-oss's channel markers, and drop its reasoning."""
-        if not self._shown or "<|channel|>" not in generated:
-            return generated
-        return generated.partition("<|channel|>final<|message|>")[2]
 
     def _bytes(self, token: int) -> bytes:
         if not _is_integer(token) or not 0 <= token < len(self._tokens):
@@ -131,9 +136,8 @@ class Tokenizer:
         return b"" if self._types[token] == CONTROL and self._tokens[token] not in self._shown else data
 
 
-def _encoder(tokens: list[str], merges: list[str], added: Iterable[str], splitting: Splitting) -> Any:
+def _bpe(tokens: list[str], merges: list[str], splitting: Splitting) -> Any:
     import tokenizers
-    from tokenizers import pre_tokenizers
 
     vocabulary = dict(zip(tokens, range(len(tokens)), strict=True))
     pairs: list[Any] = [tuple(merge.split(" ")) for merge in merges]
@@ -142,10 +146,16 @@ def _encoder(tokens: list[str], merges: list[str], added: Iterable[str], splitti
         if len(pair) != 2 or pair[0] + pair[1] not in vocabulary:
             raise ModelFileError(f"tokenizer.ggml.merges holds {merge!r:.80}, which is not two halves of a token")
     try:
-        encoder = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs, ignore_merges=splitting.whole_words))
+        return tokenizers.models.BPE(vocabulary, pairs, ignore_merges=splitting.whole_words)
     except Exception as error:  # The library raises nothing narrower.
         raise ModelFileError(f"tokenizer.ggml.merges does not fit the vocabulary: {str(error)!r:.160}") from None
 
+
+def _encoder(bpe: Any, added: Iterable[str], splitting: Splitting) -> Any:
+    import tokenizers
+    from tokenizers import pre_tokenizers
+
+    encoder = tokenizers.Tokenizer(bpe)  # which shares the vocabulary, and does not copy it
     if splitting.composes:
         encoder.normalizer = tokenizers.normalizers.NFC()
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splitting.patterns]

@@ -1,0 +1,15 @@
+"""The ways in which models write tool calls and reasoning. To add one, give it a file and list it here."""
+
+from strata_core.text.formats.base import Format
+from strata_core.text.formats.granite import Granite
+from strata_core.text.formats.harmony import Harmony
+from strata_core.text.formats.hermes import Hermes
+from strata_core.text.formats.qwen_xml import QwenXml
+from strata_core.text.formats.tagged import Tagged
+
+FORMATS: tuple[Format, ...] = (Harmony(), QwenXml(), Hermes(), Granite())
+
+
+def format_of(source: str) -> Format:
+    """Chooses by the template's text, since a fine-tune may change the format of its architecture."""
+    return next((format for format in FORMATS if format.is_used_by(source)), Tagged())

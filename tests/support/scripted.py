@@ -1,0 +1,116 @@
+"""Tiny real models that have one of llama.cpp's real chat templates, and say what a test tells them to.
+
+    path = write_scripted_model(tmp_path / "model.gguf", "qwen3.5")  # or any other key of FAMILIES
+    script = Script(monkeypatch, "qwen3.5")
+    script.say("Hm.</think>Hello", CALLS["qwen3.5"])  # the next two replies, each ended by the stop token
+
+`Script` patches `Sampler.pick`, so the model must run in the test's own process. It only raises logits: a constraint
+still applies, and where that forbids the script's next token the model says whatever the constraint allows, and then
+goes on with the script. The last reply is repeated. `script.prompts` holds the text of each reply's prompt.
+
+`scripted_metadata(family)` is enough for a `Tokenizer` and a `ChatTemplate`, with no model.
+"""
+
+import weakref
+
+import numpy as np
+
+from strata_core.engine.sampler import Sampler
+from strata_core.text.tokenizer import CONTROL, NORMAL, USER_DEFINED, Tokenizer
+from support.oracles import llama_source
+from support.tiny_models import SPECIAL_TOKENS, vocabulary, write_model
+
+VOCABULARY = 320
+_END_OF_VALUE = b"\n</parameter>\n"
+_QWEN = ["<|im_end|>", "<|im_start|>", "<|endoftext|>"]
+_GRANITE = ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>"]
+_HARMONY = [f"<|{word}|>" for word in ("return", "call", "start", "end", "channel", "message", "constrain")]
+_TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+
+# The template's file, the control tokens (EOS first), and the user-defined tokens.
+FAMILIES = {
+    "qwen3": ("Qwen-Qwen3-0.6B", _QWEN, _TAGS),
+    "qwen3.5": ("Qwen3.5-4B", _QWEN, _TAGS),  # Its prompt opens the reasoning.
+    "qwen3-coder": ("Qwen3-Coder", _QWEN, _TAGS),
+    "gpt-oss": ("openai-gpt-oss-120b", _HARMONY, []),
+    "granite3": ("ibm-granite-granite-3.3-2B-Instruct", [*_GRANITE, "<|tool_call|>"], []),
+    "granite4": ("ibm-granite-granite-4.0", _GRANITE + _TAGS, []),
+}
+
+# A whole reply in which each family calls weather(city="Oslo").
+_JSON = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+_XML = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+CALLS = {
+    "qwen3": f"<tool_call>\n{_JSON}\n</tool_call>",
+    "qwen3.5": f"\n</think>\n\n{_XML}",
+    "qwen3-coder": _XML,
+    "gpt-oss": '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Oslo"}',
+    "granite3": f"<|tool_call|>[{_JSON}]",
+    "granite4": f"<tool_call>\n{_JSON}\n</tool_call>",
+}
+
+
+def scripted_metadata(family):
+    name, controls, markers = FAMILIES[family]
+    count = VOCABULARY - len(controls) - len(markers)
+    tokens, merges = vocabulary(count + len(SPECIAL_TOKENS))
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "qwen2",
+        "tokenizer.ggml.tokens": tokens[:count] + controls + markers,
+        "tokenizer.ggml.token_type": [NORMAL] * count + [CONTROL] * len(controls) + [USER_DEFINED] * len(markers),
+        "tokenizer.ggml.merges": merges,
+        "tokenizer.ggml.bos_token_id": count,
+        "tokenizer.ggml.eos_token_id": count,
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.chat_template": (llama_source() / "models" / "templates" / f"{name}.jinja").read_text(),
+    }
+
+
+def write_scripted_model(path, family, metadata=None):
+    return write_model(
+        path, layers=1, experts=4, vocab=VOCABULARY, metadata=scripted_metadata(family) | (metadata or {})
+    )
+
+
+class Speaker:
+    """Gives the logits of one reply. Any token that spells the next bytes will do, since a grammar may want one."""
+
+    def __init__(self, tokenizer, text):
+        self._rest, self._stop_ids = text.encode(), sorted(tokenizer.stop_ids)
+        self._closer = _END_OF_VALUE
+        self._spellings = [tokenizer.token_bytes(token) for token in range(tokenizer.size)]
+
+    def logits(self, width):
+        logits = np.zeros(width, np.float32)
+        logits[self._stop_ids] = 50
+        logits[list(b" \t")] = -25
+        logits[[*b'"}]', self._closer[0]]] = 20, 22, 22, 30  # These end a value that a grammar has made it begin.
+        for token, spelling in enumerate(self._spellings):
+            if self._rest.startswith(spelling):
+                logits[token] = 100 + 25 * len(spelling)
+        return logits
+
+    def accept(self, token):
+        self._rest = self._rest.removeprefix(self._spellings[token])
+        self._closer = (token == self._closer[0] and self._closer[1:]) or _END_OF_VALUE
+
+
+class Script:
+    def __init__(self, monkeypatch, family):
+        self.tokenizer, self.prompts, self._replies = Tokenizer(scripted_metadata(family)), [], [""]
+        speakers, pick = weakref.WeakKeyDictionary(), Sampler.pick
+
+        def scripted_pick(sampler, logits, history):
+            if sampler not in speakers:  # Each reply has a sampler of its own.
+                self.prompts.append(self.tokenizer.decode(history))
+                reply = self._replies.pop(0) if len(self._replies) > 1 else self._replies[0]
+                speakers[sampler] = Speaker(self.tokenizer, reply)
+            token = pick(sampler, speakers[sampler].logits(len(logits)), history)
+            speakers[sampler].accept(token)
+            return token
+
+        monkeypatch.setattr(Sampler, "pick", scripted_pick)
+
+    def say(self, *replies):
+        self._replies = list(replies)

@@ -1,0 +1,113 @@
+import gc
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+
+import pytest
+
+from strata_core.text.chat import ChatTemplate, has_chat_template
+from strata_core.text.conversation import Conversation, Message
+from strata_core.text.renderer import Renderer
+from strata_core.text.tokenizer import Tokenizer
+from strata_core.util.errors import InputError, ModelFileError
+from support.tiny_models import vocabulary
+
+HELLO = "héllo <b> {{ 1 }}"
+TOKENIZER = Tokenizer(
+    {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.tokens": vocabulary(259)[0],
+        "tokenizer.ggml.merges": [],
+        "tokenizer.ggml.bos_token_id": 256,
+        "tokenizer.ggml.eos_token_id": 258,
+    }
+)
+
+
+def render(source):
+    template = ChatTemplate({"tokenizer.chat_template": source}, TOKENIZER)
+    return TOKENIZER.decode(template.prompt(Conversation([Message("user", HELLO)]), TOKENIZER.size).ids)
+
+
+def process_of(renderer):
+    return renderer._process._child.pid
+
+
+def test_template_sees_what_transformers_gives_it():
+    template = (
+        "{{ bos_token }}\n  {% for message in messages * 2 %}\n{{ message | tojson }}{% break %}{% endfor %}\n"
+        "{% generation %}{{ eos_token }}{% endgeneration %}{{ add_generation_prompt }} {{ tools is none }}"
+    )
+    assert render(template) == '<|endoftext|>\n{"role": "user", "content": "héllo <b> {{ 1 }}"}<|im_end|>True True'
+    assert date.today() <= date.fromisoformat(render("{{ strftime_now('%Y-%m-%d') }}")) <= date.today()
+    assert render("""{{ ('{"a": [7]}' | from_json).a[0] }}""") == "7"
+
+
+def test_limits_grow_with_the_conversation():
+    content = "é" * 3_000_000
+    assert Renderer("{{ messages[0] }}").render({"messages": [content]}) == content
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "time"),
+        ("{{ 9 ** (9 ** 9) }}", "time"),
+        ("{{ 'a' * 10 ** 9 }}", "Memory"),
+        ("{% for a in range(99999) %}{{ 'a' * 999 }}{% endfor %}", "output"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "Recursion"),
+        ("{{ messages.__class__.__name__ }}", "Security"),
+        ("{{ messages.pop() }}", "Security"),
+        ("{% if %}", "Syntax"),
+        ("{{ '\\ud800' }}", "Unicode"),
+    ],
+)
+def test_runaway_or_broken_template(template, cause, monkeypatch):
+    if cause == "time":
+        monkeypatch.setattr("strata_core.text.renderer.PROCESSOR_SECONDS", 1)
+    with pytest.raises(ModelFileError, match=cause):
+        render(template)
+
+
+def test_refusal_is_the_callers_error_and_stays_text():
+    with pytest.raises(InputError, match="roles must alternate") as caught:
+        render("{{ raise_exception('roles must alternate\n\x1b[2J') }}")
+    assert str(caught.value).isprintable()
+
+
+def test_an_empty_prompt_is_put_down_to_the_template():
+    with pytest.raises(InputError, match="template makes an empty prompt"):
+        render("{{ nothing }}")
+
+
+@pytest.mark.parametrize("template", [None, " ", 3, ["x"]])
+def test_no_template(template):
+    assert not has_chat_template({"tokenizer.chat_template": template})
+    with pytest.raises(ModelFileError, match="no chat template"):
+        render(template)
+
+
+def test_one_process_serves_all_threads_and_ends_with_its_renderer():
+    renderer = Renderer("{{ messages[0] }}")
+    renderer.render({"messages": [0]})
+    process = process_of(renderer)
+    with ThreadPoolExecutor(4) as threads:
+        answers = list(threads.map(renderer.render, [{"messages": [number]} for number in range(100)]))
+    assert answers == list(map(str, range(100))) and process_of(renderer) == process
+    del renderer
+    gc.collect()
+    with pytest.raises(ProcessLookupError):
+        os.kill(process, 0)
+
+
+def test_the_process_is_replaced_after_a_failure_a_kill_and_a_close():
+    renderer = Renderer("{{ 6 // messages[0] }}")
+    with pytest.raises(ModelFileError, match="ZeroDivision"):
+        renderer.render({"messages": [0]})
+    assert renderer.render({"messages": [2]}) == "3"
+    os.kill(process_of(renderer), signal.SIGKILL)
+    os.waitid(os.P_PID, process_of(renderer), os.WEXITED | os.WNOWAIT)
+    assert renderer.render({"messages": [3]}) == "2"
+    renderer.close()
+    assert renderer.render({"messages": [6]}) == "1"
