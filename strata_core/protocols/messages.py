@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from strata_core.engine.query import Query
 from strata_core.engine.stops import checked_stops
 from strata_core.protocols.messages_blocks import ListedTool, Texts, Turn
-from strata_core.protocols.messages_common import Effort, check_choice, merged, paragraphs
+from strata_core.protocols.messages_common import Effort, merged, paragraphs, template_variables
 from strata_core.protocols.messages_reply import MessagesReply
 from strata_core.protocols.request import Defaults, Fields, Reply, Served, invalid
 from strata_core.protocols.sampling import SampledRequest
@@ -94,31 +94,24 @@ class MessagesRequest(SampledRequest):
         system = paragraphs(_BILLING_HEADER.sub("", block.text) for block in self.system)
         pieces = [piece for turn in self.messages for piece in turn.pieces()]
         messages = merged([Message("system", system), *pieces] if system else pieces)
-        tools = [listed.tool() for listed in self.tools if listed]
         choice = self.tool_choice
-        is_required, names = choice.type in ("any", "tool"), [choice.name] if choice.type == "tool" else None
-        check_choice(tools, is_required, names)
         output_format = self.output_config.format or self.output_format
         budget = self.thinking.budget_tokens if self.thinking else None
+        reasons = self.thinking.type != "disabled" if self.thinking else None
+        effort = "none" if reasons is False else self.output_config.effort
         return Conversation(
             messages,
-            tools,
-            tool_choice="required" if is_required else "none" if choice.type == "none" else "auto",
-            allowed_tools=names,
+            [listed.tool() for listed in self.tools if listed],
+            tool_choice="auto" if choice.type == "auto" else "none" if choice.type == "none" else "required",
+            allowed_tools=[choice.name] if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             json_schema=output_format.json_schema if output_format else None,
-            reasoning_effort=self._effort(),
+            reasoning_effort=effort,
             reasoning_budget=defaults.reasoning_budget if budget is None else budget,
             separates_reasoning=defaults.separates_reasoning,
             continues_final_message=messages[-1].role == "assistant" and not messages[-1].tool_calls,
-            template_variables=defaults.template_variables,
+            template_variables=template_variables(defaults, reasons, effort),
         )
-
-    def _effort(self) -> str | None:
-        if self.thinking is None:
-            return self.output_config.effort
-        # Naming an effort is what turns reasoning on in a template that has it off.
-        return "none" if self.thinking.type == "disabled" else self.output_config.effort or "medium"
 
 
 class CountTokensRequest(MessagesRequest):

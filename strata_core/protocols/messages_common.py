@@ -2,14 +2,14 @@
 
 import base64
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from strata_core.protocols.request import Fields, invalid, warn_once
-from strata_core.text.conversation import Message, Tool
+from strata_core.protocols.request import Defaults, Fields, invalid, warn_once
+from strata_core.text.conversation import Json, Message
 from strata_core.util.errors import ParameterError, quoted
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -69,14 +69,12 @@ def merged(pieces: Iterable[Message]) -> list[Message]:
     return messages
 
 
-def check_choice(tools: Sequence[Tool], is_required: bool, names: Sequence[str] | None) -> None:
-    """Refuses a `tool_choice` that demands a tool which was left out, or never given."""
-    offered = {tool.name for tool in tools}
-    for name in names or ():
-        if name not in offered:
-            raise invalid("tool_choice", f"names {quoted(name)}, which is not a tool that the client runs")
-    if is_required and not (offered if names is None else names):
-        raise invalid("tool_choice", "demands a call, but there is no tool that the client runs")
+def template_variables(defaults: Defaults, reasons: bool | None, effort: str | None) -> Json:
+    """Returns the server's template variables, overridden by whatever the request says about reasoning."""
+    if reasons is None and effort is not None:
+        reasons = effort != "none"
+    asked = {"enable_thinking": reasons, "reasoning_effort": effort}
+    return {**defaults.template_variables, **{name: value for name, value in asked.items() if value is not None}}
 
 
 def packed(reasoning: str) -> str:

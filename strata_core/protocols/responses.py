@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, field_validator, model_validator
 
 from strata_core.engine.query import Query
-from strata_core.protocols.messages_common import Effort, check_choice, merged
+from strata_core.protocols.messages_common import Effort, merged, template_variables
 from strata_core.protocols.request import Defaults, Fields, Reply, Request, Served, invalid, unsupported
 from strata_core.protocols.responses_items import AdditionalTools, Items
 from strata_core.protocols.responses_reply import ResponsesReply
@@ -36,6 +36,9 @@ _ECHOED: Json = {
     "tools": [],
     "top_p": None,
 }
+
+# The engine names a faulty field as the chat API does.
+_PARAMS = {"messages": "input", "response_format": "text.format"}
 
 
 class ReasoningOptions(Fields):
@@ -116,18 +119,17 @@ class ResponsesRequest(SampledRequest):
         pieces = [item.message() for item in self.input if not isinstance(item, AdditionalTools)]
         tools = [offered.function for offered in self._offered().values()]
         mode, names = self._choice()
-        check_choice(tools, mode == "required", names)
         conversation = Conversation(
             merged([Message("system", self.instructions), *pieces] if self.instructions else pieces),
             tools,
-            tool_choice="none" if names == [] else mode,
+            tool_choice="none" if mode == "auto" and names == [] else mode,
             allowed_tools=names,
-            parallel_tool_calls=self.parallel_tool_calls,
+            parallel_tool_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, NamedChoice),
             json_schema=self.text.format.json_schema(),
             reasoning_effort=self.reasoning.effort,
             reasoning_budget=defaults.reasoning_budget,
             separates_reasoning=defaults.separates_reasoning,
-            template_variables=defaults.template_variables,
+            template_variables=template_variables(defaults, None, self.reasoning.effort),
         )
         max_tokens = None if self.max_output_tokens < 0 else self.max_output_tokens
         return Query([conversation], self.sampling(defaults.sampling), max_tokens)
@@ -144,8 +146,8 @@ class ResponsesRequest(SampledRequest):
     @staticmethod
     def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
         if code == "context_length_exceeded":  # Agents compact their history when they see these words.
-            message, param = f"Your input exceeds the context window of this model: {message}", "input"
-        return Request.error_body(status, message, param, code)
+            message = f"Your input exceeds the context window of this model: {message}"
+        return Request.error_body(status, message, _PARAMS.get(param or "", param), code)
 
     def _offered(self) -> dict[str, Offered]:
         added = [tool for item in self.input if isinstance(item, AdditionalTools) for tool in item.tools]

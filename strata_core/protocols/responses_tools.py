@@ -16,8 +16,8 @@ _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string
 
 
 def flat_name(namespace: str, name: str) -> str:
-    """Returns the name under which the model sees a tool."""
-    return f"{namespace}__{name}" if namespace else name
+    """Returns the name that the model sees. Prompts speak of the default namespace's tools by name alone."""
+    return name if namespace in ("", "functions") else f"{namespace}__{name}"
 
 
 def custom_arguments(text: str) -> str:
@@ -94,7 +94,7 @@ def offered_tools(listed: Iterable[ListedTool]) -> dict[str, Offered]:
         for member in members:
             name, function = flat_name(namespace, member.name), member.function()
             function = replace(function, name=name, description=paragraphs([preface, function.description]))
-            if name in offered and offered[name].namespace != namespace:
+            if name in offered and offered[name].name != member.name:
                 raise invalid("tools", f"has two tools that the model would see as {quoted(name)}")
             offered[name], preface = Offered(function, member.name, namespace, isinstance(member, CustomTool)), ""
     return offered
