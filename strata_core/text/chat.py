@@ -27,13 +27,15 @@ __all__ = ["ChatPrompt", "ChatTemplate", "ReplyParser", "chat_ids", "has_chat_te
 TEMPLATE_KEY = "tokenizer.chat_template"
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Templates differ in which they read.
 
-# A template renders a kind of message if this word comes out of a conversation that has one.
+# A template renders a kind of message if this word comes out of it as often as it goes in.
 PROBE = "quokka"
-_ASK, _CALL = Message("user", "Hi"), Message("assistant", tool_calls=[ToolCall("f", "{}", "abcdefghi")])
+_SYSTEM, _ASK = Message("system", PROBE), Message("user", "Hi")
+_CALL = Message("assistant", tool_calls=[ToolCall("f", "{}", "abcdefghi")])
 PROBES = {
     "user": [Message("user", PROBE)],
-    "later system": [_ASK, Message("assistant", "Hi"), Message("system", PROBE), _ASK],
+    "later system": [_SYSTEM, _ASK, Message("assistant", "Hi"), _SYSTEM, _ASK],
     "call": [_ASK, Message("assistant", tool_calls=[ToolCall(PROBE, "{}", "abcdefghi")])],
+    "text beside a call": [_ASK, replace(_CALL, content=PROBE)],
     "result": [_ASK, _CALL, Message("tool", PROBE, tool_call_id="abcdefghi", name="f")],
 }
 
@@ -115,6 +117,8 @@ class ChatTemplate:
         messages, continued = list(conversation.messages), Message("assistant")
         if conversation.continues_final_message:
             continued = self.format.split_reasoning(messages.pop())
+            if not (messages or continued.content):
+                raise ParameterError("there is no message to reply to", "messages")
         variables = self._variables(conversation, [*messages, continued] if continued.content else messages)
         escaper = Escaper(json.dumps([variables, continued.reasoning], ensure_ascii=False) + self._source)
         variables = self._escaped(variables, escaper)
@@ -144,6 +148,9 @@ class ChatTemplate:
             messages = history.with_one_system_message(messages)
         if any(message.role == "tool" for message in messages) and not self._renders("result"):
             messages = history.spoken_by_user(messages, "tool")
+        has_text_beside_calls = any(message.tool_calls and message.content for message in messages)
+        if has_text_beside_calls and self.format.has_tools and not self._renders("text beside a call"):
+            messages = history.with_text_before_calls(messages)
         variables: Json = {"documents": None}
         if (effort := conversation.reasoning_effort) is not None:
             variables |= {"reasoning_effort": effort} | ({"enable_thinking": False} if effort == "none" else {})
@@ -184,9 +191,12 @@ class ChatTemplate:
         """Finds out, once, whether the template renders a kind of message. Others it refuses, or drops silently."""
         if kind not in self._probed:
             messages = [history.message_json(message, ()) for message in PROBES[kind]]
-            tools = [history.tool_json(Tool("f", "F"))] if kind in ("call", "result") else None
+            tools = (
+                [history.tool_json(Tool("f", "F"))] if any("tool_calls" in message for message in messages) else None
+            )
             try:
-                self._probed[kind] = PROBE in self._run({"messages": messages, "tools": tools, "documents": None})
+                prompt = self._run({"messages": messages, "tools": tools, "documents": None})
+                self._probed[kind] = prompt.count(PROBE) >= str(messages).count(PROBE)
             except (ModelFileError, ParameterError):
                 self._probed[kind] = False
         return self._probed[kind]
@@ -195,8 +205,3 @@ class ChatTemplate:
         with self._compiler_lock:
             self._compiler = self._compiler or GrammarCompiler(self._tokenizer)
             return self._compiler
-
-
-def conversation_ids(metadata: Mapping[str, object], tokenizer: Tokenizer, messages: list[dict[str, Any]]) -> list[int]:
-    conversation = Conversation([Message(message["role"], message["content"]) for message in messages])
-    return ChatTemplate(metadata, tokenizer).prompt(conversation, tokenizer.size).ids

@@ -61,3 +61,14 @@ def spoken_by_user(messages: Sequence[Message], role: str) -> list[Message]:
             run = [Message("user", "\n\n".join(message.content for message in run))]
         turns += run
     return turns
+
+
+def with_text_before_calls(messages: Sequence[Message]) -> list[Message]:
+    """Gives the text that accompanies calls a message of its own."""
+    turns = []
+    for message in messages:
+        if message.tool_calls and message.content:
+            turns += [replace(message, tool_calls=()), replace(message, content="", reasoning="")]
+        else:
+            turns.append(message)
+    return turns

@@ -11,11 +11,14 @@ goes on with the script. The last reply is repeated. `script.prompts` holds the 
 `scripted_metadata(family)` is enough for a `Tokenizer` and a `ChatTemplate`, with no model.
 """
 
+import functools
 import weakref
 
 import numpy as np
 
 from strata_core.engine.sampler import Sampler
+from strata_core.text.chat import ChatTemplate
+from strata_core.text.conversation import ToolCall
 from strata_core.text.tokenizer import CONTROL, NORMAL, USER_DEFINED, Tokenizer
 from support.oracles import llama_source
 from support.tiny_models import SPECIAL_TOKENS, vocabulary, write_model
@@ -69,7 +72,7 @@ def scripted_metadata(family):
 
 def write_scripted_model(path, family, metadata=None):
     return write_model(
-        path, layers=1, experts=4, vocab=VOCABULARY, metadata=scripted_metadata(family) | (metadata or {})
+        path, layers=1, experts=16, vocab=VOCABULARY, metadata=scripted_metadata(family) | (metadata or {})
     )
 
 
@@ -78,21 +81,23 @@ class Speaker:
 
     def __init__(self, tokenizer, text):
         self._rest, self._stop_ids = text.encode(), sorted(tokenizer.stop_ids)
-        self._closer = _END_OF_VALUE
+        self._closer, self._last = _END_OF_VALUE, b""
         self._spellings = [tokenizer.token_bytes(token) for token in range(tokenizer.size)]
 
     def logits(self, width):
         logits = np.zeros(width, np.float32)
         logits[self._stop_ids] = 50
         logits[list(b" \t")] = -25
-        logits[[*b'"}]', self._closer[0]]] = 20, 22, 22, 30  # These end a value that a grammar has made it begin.
+        # These end a value that a grammar has made it begin. Brackets close no string, so a quote follows them.
+        logits[[*b'}]"', self._closer[0]]] = 22, 22, 24 if self._last in (b"}", b"]") else 20, 30
         for token, spelling in enumerate(self._spellings):
             if self._rest.startswith(spelling):
                 logits[token] = 100 + 25 * len(spelling)
         return logits
 
     def accept(self, token):
-        self._rest = self._rest.removeprefix(self._spellings[token])
+        self._last = self._spellings[token]
+        self._rest = self._rest.removeprefix(self._last)
         self._closer = (token == self._closer[0] and self._closer[1:]) or _END_OF_VALUE
 
 
@@ -114,3 +119,21 @@ class Script:
 
     def say(self, *replies):
         self._replies = list(replies)
+
+
+@functools.cache
+def scripted_template(family):
+    """Returns a family's `ChatTemplate` and `Tokenizer`."""
+    metadata = scripted_metadata(family)
+    tokenizer = Tokenizer(metadata)
+    return ChatTemplate(metadata, tokenizer), tokenizer
+
+
+def parsed(parser, tokens):
+    """Returns the parts of a whole reply, with neighbouring pieces of text or of reasoning joined."""
+    parts = []
+    for part in [*(part for token in tokens for part in parser.push(token)), *parser.flush()]:
+        assert isinstance(part, ToolCall) or part.text
+        joins = parts and type(parts[-1]) is type(part) and not isinstance(part, ToolCall)
+        parts.append(type(part)(parts.pop().text + part.text) if joins else part)
+    return parts

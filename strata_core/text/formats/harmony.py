@@ -18,6 +18,7 @@ from strata_core.text.tokenizer import Tokenizer
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
+_BARE_HEADER = re.compile(r"(?:<\|\w+\|>\w*| json|\s)*")
 _HEADER = re.compile(r"(?:<\|start\|>assistant)?<\|channel\|>(\w+)[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>")
 
 
@@ -166,12 +167,12 @@ class HarmonyParser:
 
     def _end_message(self) -> list[Part]:
         """Returns what has been held back: a call, or text that was not one."""
-        recipient, arguments, unparsed = _RECIPIENT.search(self._header), self._arguments, self._unparsed
+        header, arguments, unparsed = self._header, self._arguments, self._unparsed
         self._header = self._arguments = self._unparsed = ""
-        if self._place == "call" and recipient and self._spec.tools:
+        if self._place == "call" and self._spec.tools and (recipient := _RECIPIENT.search(header)):
             with contextlib.suppress(ValueError):
                 call = tool_call(recipient[1].removeprefix("functions."), arguments)
                 is_wanted, self._has_called = self._spec.parallel_calls or not self._has_called, True
                 return [call] if is_wanted else []
-        is_only_header = self._place == "header" and not recipient and self._spec.separates_reasoning
-        return [Text(unparsed)] if unparsed and not is_only_header else []
+        says_nothing = self._place == "header" and self._spec.separates_reasoning and _BARE_HEADER.fullmatch(header)
+        return [Text(unparsed)] if unparsed and not says_nothing else []

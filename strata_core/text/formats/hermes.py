@@ -15,6 +15,7 @@ from strata_core.text.json_values import read_json, tool_call
 from strata_core.text.reply import ReplySpec
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
+OTHER_FORMATS = "<arg_key>|<tool_calls>"  # whose templates also hold these tags
 _CLOSE = re.compile(rf"\s*{CLOSE}")
 _SPACE = re.compile(r"\s*")
 
@@ -25,7 +26,9 @@ class Hermes(Tagged):
     openers, closers = (OPEN,), (CLOSE,)
 
     def is_used_by(self, source: str) -> bool:
-        return CLOSE in source and bool(re.search(r'\\?"arguments\\?":', source)) and "<arg_key>" not in source
+        return (
+            CLOSE in source and bool(re.search(r'\\?"arguments\\?":', source)) and not re.search(OTHER_FORMATS, source)
+        )
 
     def read_calls(self, text: str, start: int, tools: Mapping[str, Tool]) -> Calls | None:
         start = value_start(text, start + len(OPEN), "{")

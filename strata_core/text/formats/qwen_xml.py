@@ -64,13 +64,16 @@ class QwenXml(Tagged):
 
 
 def _parameter_rules(grammar: Grammar, schema: Json) -> list[str]:
+    def rule_for(value: object) -> str:
+        return value_rule(grammar, value, schema, "\n</parameter>\n", r"</parameter>\s*<(parameter=|/function>)")
+
     properties, required = parameters_of(schema)
     if not properties and schema.get("additionalProperties") is not False and "properties" not in schema:
-        return [rf'("<parameter=" /[^<>\n]+>\n/ {value_rule(grammar, {}, schema, "</parameter>")})*']
+        return [rf'("<parameter=" /[^<>\n]+>\n/ {rule_for({})})*']
     rules = []
     for key, value in properties.items():
         if not _KEY.fullmatch(f"<parameter={key}>"):
             raise ValueError(f"this model cannot write a parameter named {key!r:.80}")
         head = grammar.literal(f"<parameter={key}>\n")
-        rules.append(f"({head} {value_rule(grammar, value, schema, '</parameter>')}){'' if key in required else '?'}")
+        rules.append(f"({head} {rule_for(value)}){'' if key in required else '?'}")
     return rules

@@ -61,7 +61,8 @@ class Tagged(Format):
         calls = {opener: self.call_rule(grammar, opener, spec) for opener in self.openers if spec.tools}
         after_text = [f"{grammar.through(opener)} {call}" for opener, call in calls.items()]
         if spec.allows_prose:
-            return f"{grammar.one_of(after_text)}* {grammar.TEXT}"
+            think_tags = [grammar.through(THINK), grammar.through(END_THINK)]  # which may be control tokens
+            return f"{grammar.one_of(after_text + think_tags)}* {grammar.TEXT}"
 
         answers = [] if spec.must_call or spec.json_schema is None else [grammar.json(spec.json_schema)]
         more_calls = ""

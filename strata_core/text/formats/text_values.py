@@ -37,29 +37,29 @@ def typed_value(text: str, schema: object, root: Json) -> Any:
     return value if kind and fits else text
 
 
-def value_rule(grammar: Grammar, schema: object, root: Json, closer: str) -> str:
-    """Returns the rule for a value, through the line that holds `closer`."""
-    variants, end = _variants(schema, root), grammar.literal(f"\n{closer}\n")
+def value_rule(grammar: Grammar, schema: object, root: Json, closer: str, barred: str) -> str:
+    """Returns the rule for a value and its `closer`. No string holds a match for `barred`, at which it would be cut."""
+    variants, end = _variants(schema, root), grammar.literal(closer)
     definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
     rules = []
     for variant in variants:
         if variant.get("type") not in ("string", None):
             rules.append(f"{grammar.json(definitions | variant)} {end}")
         elif "enum" in variant:
-            rules += [grammar.literal(f"{value}\n{closer}\n") for value in variant["enum"] if isinstance(value, str)]
+            rules += [grammar.literal(value + closer) for value in variant["enum"] if isinstance(value, str)]
         else:
-            rules.append(grammar.rule(f"{_string_pattern(variant, closer)} {end}", "[lazy]"))
+            rules.append(grammar.rule(f"{_string_pattern(variant, barred)} {end}", "[lazy]"))
     if not rules:
         raise ValueError("a parameter's schema allows no value")
     return grammar.one_of(rules)
 
 
-def _string_pattern(schema: Json, closer: str) -> str:
+def _string_pattern(schema: Json, barred: str) -> str:
     from llguidance import regex_to_lark
 
     if unsupported := {"allOf", "not", "if", "$ref"}.intersection(schema):
         raise ValueError(f"{min(unsupported)!r} is not supported here")
-    patterns = [f"~/(?s:.*){regex_to_lark(re.escape(closer))}(?s:.*)/"]  # Otherwise a value could end early.
+    patterns = [f"~/(?s:.*){regex_to_lark(barred, '')}(?s:.*)/"]
     if "minLength" in schema or "maxLength" in schema:
         least, most = schema.get("minLength", 0), schema.get("maxLength", "")
         if not re.fullmatch(r"\d+,\d*", f"{least},{most}"):
