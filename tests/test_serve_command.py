@@ -10,13 +10,14 @@ from contextlib import ExitStack
 import openai
 import pytest
 
+import strata_core as strata
 from strata_core.cli import main as cli
 from strata_core.runtime.backend import Backend
+from support.served import ENDLESS
 from support.tiny_models import write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, on plain completions
 
-ENDLESS = {"tokenizer.ggml.eos_token_id": None, "tokenizer.ggml.token_type": [1] * 317 + [4] * 3}
 # The command, with a line on stdout when the model is closed.
 WATCHED = """
 import sys
@@ -70,7 +71,46 @@ def test_a_signal_ends_every_request_and_closes_the_model(path, monkeypatch, end
         for stream in streams:
             with pytest.raises(openai.APIError, match="shutting down"):
                 list(stream)
-        assert (process.wait(60), process.stdout.read(), process.stderr.read()) == (status, "closed\n", "")
+        assert (process.wait(60), process.stdout.read()) == (status, "closed\n")
+        assert [line.split()[0] for line in process.stderr] == ["/v1/completions"] * 3  # a line for each request
+
+
+def test_flags_give_the_name_the_template_and_the_defaults(path, tmp_path):
+    template = tmp_path / "own.jinja"
+    template.write_bytes("\ufeff{{ greeting }}\r\n{{ messages[0].content }}".encode())  # as Notepad saves it
+    flags = ["--alias", "mine", "--chat-template-file", template, "--chat-template-kwargs", '{"greeting": "Ahoy"}']
+    flags += ["--temperature", "0", "--cors-origin", "HTTP://Example.com:80/", "--backend", "cpu", "--port", "0"]
+    with ExitStack() as stack:
+        command = [sys.executable, "-m", "strata_core", "serve", path, *flags]
+        process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        stack.callback(process.kill)
+        url = next(line for line in process.stderr if line.startswith("serving")).split()[-1]
+        headers = {"Origin": "http://example.com"}
+        client = stack.enter_context(openai.OpenAI(base_url=url, api_key="none", default_headers=headers))
+        reply = client.chat.completions.create(model="", messages=[{"role": "user", "content": "Hi"}], max_tokens=9)
+        with strata.load(path, "cpu") as model:
+            expected = "".join(model.generate("Ahoy\nHi", 9))
+        assert (reply.model, reply.choices[0].message.content) == ("mine", expected)
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "cause"),
+    [
+        ("--cors-origin", "localhost:3000", "must be like http://"),
+        ("--cors-origin", "http://localhost/chat", "must be like http://"),
+        ("--chat-template-kwargs", "[]", "must be a JSON object"),
+        ("--chat-template-file", "absent.jinja", "cannot read"),
+        ("--reasoning-budget", "-2", "must be an integer"),
+        ("--top-p", "2", "top_p must be"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_the_load(refusal, flag, value, cause):
+    assert cause in refusal(flag, value)
+
+
+def test_a_broken_template_of_ones_own_is_refused_before_the_load(refusal, tmp_path):
+    (template := tmp_path / "own.jinja").write_text("{% if %}")
+    assert re.search("cannot use .*own.jinja.*Syntax", refusal("--chat-template-file", str(template)))
 
 
 def test_a_port_in_use_is_refused_before_the_load(refusal):

@@ -18,7 +18,8 @@ from strata_core.experts.profiles.history import History
 from strata_core.experts.stats import TIERS, CacheStats
 from strata_core.models.architectures import Network
 from strata_core.runtime.backend import Backend
-from strata_core.text.chat import ChatTemplate, chat_ids, has_chat_template
+from strata_core.text.chat import ChatTemplate, has_chat_template
+from strata_core.text.conversation import Conversation, Message
 from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.checks import checked_array, checked_integer
 from strata_core.util.errors import InputError
@@ -73,11 +74,15 @@ class Engine(Handle):
         with self._in_use():
             if not self._template and has_chat_template(self.metadata):
                 self._template = ChatTemplate(self.metadata, self.tokenizer)
+                self._at_close.callback(self._template.close)
             return self._template
 
     def chat_ids(self, text: str) -> list[int]:
+        """Tokenizes a user's turn, or plain text if the model has no chat template."""
         with self._in_use():
-            return chat_ids(self.metadata, self.tokenizer, text)
+            if not self.template:
+                return self.tokenizer.encode(text)
+            return self.template.prompt(Conversation([Message("user", text)]), self.network.vocabulary).ids
 
     @property
     def stats(self) -> CacheStats:
