@@ -12,16 +12,15 @@ from strata_core.protocols.responses_items import AdditionalTools, Items
 from strata_core.protocols.responses_reply import ResponsesReply
 from strata_core.protocols.responses_tools import (
     ListedTool,
+    Mode,
     NamedChoice,
-    ObjectChoice,
     Offered,
+    ToolChoice,
     flat_name,
     offered_tools,
 )
 from strata_core.protocols.sampling import SampledRequest, TokenLimit
 from strata_core.text.conversation import Conversation, Json, Message
-
-Mode = Literal["auto", "none", "required"]
 
 # A response repeats these fields of its request. Each has the value that it shows where the request has none.
 _ECHOED: Json = {
@@ -93,7 +92,7 @@ class ResponsesRequest(SampledRequest):
     instructions: str = ""
     max_output_tokens: TokenLimit = -1
     tools: list[ListedTool] = Field(default_factory=list)
-    tool_choice: Mode | ObjectChoice = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     text: TextOptions = Field(default_factory=TextOptions)

@@ -59,6 +59,8 @@ class ResponsesReply(Reply):
         yield self._event("in_progress", response=self.whole())
 
     def push(self, delta: Delta) -> Iterator[Json]:
+        if not self._usage.generated:  # Codex gives up on a long prefill without events, and a comment is not one.
+            yield self._event("in_progress", response=self.whole())
         for part in delta.parts:
             if isinstance(part, ToolCall):
                 yield from self._call(part)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from strata_core.protocols.messages_common import Name, by_type, paragraphs
 from strata_core.protocols.request import Fields, invalid
@@ -113,4 +113,9 @@ class AllowedChoice(Fields):
     tools: list[Annotated[NamedChoice | None, by_type(_NAMED, is_tool=True)]]
 
 
-ObjectChoice = Annotated[NamedChoice | AllowedChoice, by_type({**_NAMED, "allowed_tools": AllowedChoice})]
+Mode = Literal["auto", "none", "required"]
+_ObjectChoice = Annotated[NamedChoice | AllowedChoice, by_type({**_NAMED, "allowed_tools": AllowedChoice})]
+ToolChoice = Annotated[
+    Annotated[Mode, Tag("string")] | Annotated[_ObjectChoice, Tag("object")],
+    Discriminator(lambda given: "string" if isinstance(given, str) else "object"),  # so that only one reports a fault
+]
