@@ -144,3 +144,12 @@ def test_a_failure_of_the_matcher_is_an_error():
     constraint.accept(ord("x"))
     with pytest.raises(StrataError, match="could not be held"):
         constraint.allowed()
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "gpt-oss"])
+def test_a_schema_that_would_overflow_the_stack_is_refused(family):
+    chain = {f"a{i}": {"properties": {"a": {"$ref": f"#/$defs/a{i + 1}"}}} for i in range(5000)}
+    schema = {"$defs": chain | {"a5000": {}}, "$ref": "#/$defs/a0"}
+    for fields in ({"json_schema": schema}, {"tools": [Tool("f", parameters=schema, strict=True)]}):
+        with pytest.raises(ParameterError, match="too deep"):
+            reply(family, "", **fields)

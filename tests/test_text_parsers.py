@@ -181,3 +181,11 @@ def test_the_schema_gives_a_value_in_xml_its_type(schema, text, value):
     reply = XML.replace("city", "a").replace("Oslo", text)
     (call,) = read("qwen3-coder", reply, tools=[Tool("weather", parameters={"properties": {"a": schema}})])
     assert call.arguments == json.dumps({"a": value})
+
+
+@pytest.mark.parametrize("prose", ["A <tool_call> tag", "Use <function=weather> here", "See <function=\nthere"])
+def test_prose_that_mentions_a_tag_is_not_held_back(prose):
+    template, tokenizer = scripted_template("qwen3.5")
+    parser = template.prompt(Conversation([ASK], [WEATHER]), tokenizer.size).parser()
+    assert "".join(part.text for token in tokenizer.encode(prose) for part in parser.push(token)) == prose
+    assert parser.is_reasoning

@@ -15,10 +15,10 @@ from strata_core.text.escaping import Escaper, Spellings
 from strata_core.text.formats import format_of
 from strata_core.text.formats.base import Format
 from strata_core.text.matcher import GrammarCompiler, GrammarConstraint
-from strata_core.text.renderer import Renderer
 from strata_core.text.reply import ReplyParser, ReplySpec
 from strata_core.text.reply_grammar import compile_reply, needs_grammar
 from strata_core.text.reply_limits import ReplyLimits
+from strata_core.text.sandbox import Sandbox
 from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.errors import ModelFileError, ParameterError
 
@@ -83,7 +83,7 @@ class ChatTemplate:
         if source is None and not has_chat_template(metadata):
             raise ModelFileError("the model file has no chat template; give it a plain prompt instead")
         self._source = str(metadata[TEMPLATE_KEY]) if source is None else source
-        self._tokenizer, self._renderer = tokenizer, Renderer(self._source)
+        self._tokenizer, self._sandbox = tokenizer, Sandbox()
         self.format = format_of(self._source)
         self._controls = Spellings(tokenizer, tokenizer.control_ids)
         self._markers = Spellings(tokenizer, tokenizer.marker_ids)
@@ -111,7 +111,7 @@ class ChatTemplate:
 
     def close(self) -> None:
         """Ends the template's process now, and not when this object is freed. A later prompt starts another."""
-        self._renderer.close()
+        self._sandbox.close()
 
     def _render(self, conversation: Conversation) -> tuple[list[int], ReplySpec]:
         messages, continued = list(conversation.messages), Message("assistant")
@@ -185,7 +185,7 @@ class ChatTemplate:
 
     def _run(self, variables: Json, add_generation_prompt: bool = True) -> str:
         tokens = {"bos_token": self._tokenizer.bos_text, "eos_token": self._tokenizer.eos_text}
-        return self._renderer.render(variables | tokens | {"add_generation_prompt": add_generation_prompt})
+        return self._sandbox.render(self._source, variables | tokens | {"add_generation_prompt": add_generation_prompt})
 
     def _renders(self, kind: str) -> bool:
         """Finds out, once, whether the template renders a kind of message. Others it refuses, or drops silently."""
@@ -203,5 +203,5 @@ class ChatTemplate:
 
     def _grammar_compiler(self) -> GrammarCompiler:
         with self._compiler_lock:
-            self._compiler = self._compiler or GrammarCompiler(self._tokenizer)
+            self._compiler = self._compiler or GrammarCompiler(self._tokenizer, self._sandbox)
             return self._compiler

@@ -1,6 +1,7 @@
 """Writes a grammar in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 
 from strata_core.text.conversation import Json
@@ -34,7 +35,9 @@ class Grammar:
 
     def marker(self, spelling: str) -> str:
         """Matches a format's marker, whether or not this vocabulary has a control token for it."""
-        return f"<[{self._control_ids[spelling]}]>" if spelling in self._control_ids else self.literal(spelling)
+        return (
+            self.rule(f"<[{self._control_ids[spelling]}]>") if spelling in self._control_ids else self.literal(spelling)
+        )
 
     def through(self, spelling: str) -> str:
         """Matches text up to and including the first such marker."""
@@ -43,3 +46,8 @@ class Grammar:
     def json(self, schema: Json) -> str:
         options = {"whitespace_pattern": JSON_WHITESPACE}
         return self.rule("%json " + json.dumps(schema | {"x-guidance": options}))
+
+
+def without_token_ids(lark: str) -> str:
+    """Returns a grammar that is as much work to compile, and needs no vocabulary."""
+    return re.sub(r"(?m)^(rule_\d+): <\[(\d+)\]>$", r'\1: "\2"', lark)

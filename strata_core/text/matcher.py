@@ -1,5 +1,7 @@
 """Holds a reply to a grammar, with llguidance."""
 
+import functools
+import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -7,36 +9,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.text.escaping import Spellings
+from strata_core.text.grammar import without_token_ids
+from strata_core.text.sandbox import Sandbox
 from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.errors import ModelFileError, StrataError
 
+CACHED_GRAMMARS = 8
 SPECIAL = b"\xff"  # llguidance's prefix for a token that no text matches
 
 
 class GrammarCompiler:
     """Compiles grammars for one vocabulary, whose trie takes up to a second to build."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox) -> None:
         import llguidance
 
         if not tokenizer.stop_ids:
             raise ModelFileError("the model file names no token that ends a reply, so no grammar can end one")
         vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokenizer))
-        self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=sorted(tokenizer.stop_ids))
-
-    def compile(self, lark: str, prefill: str = "") -> Any:
-        """Returns a matcher that has read `prefill`, or raises ValueError."""
-        import llguidance
-
-        limits = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=20_000, step_max_items=500_000)
-        matcher = llguidance.LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
-        if prefill:
-            matcher.consume_tokens(self._tokenizer.tokenize_str(prefill))
-        trial = matcher.deep_copy()
-        trial.compute_bitmask()  # Some faults show only now.
-        if trial.is_error():
-            raise ValueError(_cause(trial))
-        return matcher
+        trie = llguidance.LLTokenizer(vocabulary, eos_token=sorted(tokenizer.stop_ids))
+        # `compile(lark, prefill)` has a cache, since an agent sends the same tools at every turn.
+        self.compile = functools.lru_cache(CACHED_GRAMMARS)(functools.partial(_compile, trie, sandbox))
 
 
 class GrammarConstraint:
@@ -70,6 +63,23 @@ class _Vocabulary:
         return self._markers.join(*self._markers.split(text.decode()))
 
 
+def _compile(trie: Any, sandbox: Sandbox, lark: str, prefill: str) -> Any:
+    """Returns a matcher that has read `prefill`, or raises ValueError."""
+    import llguidance
+
+    if not sandbox.survives(without_token_ids(lark)):
+        raise ValueError("compiling it takes too much time or memory, or its references go too deep")
+    limits = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=20_000, step_max_items=500_000)
+    matcher = llguidance.LLMatcher(trie, lark, log_level=0, limits=limits)
+    if prefill:
+        matcher.consume_tokens(trie.tokenize_str(prefill))
+    trial = matcher.deep_copy()
+    trial.compute_bitmask()  # Some faults show only now.
+    if trial.is_error():
+        raise ValueError(_cause(trial))
+    return matcher
+
+
 def _next_mask(matcher: Any, token: int | None, vocabulary: int) -> NDArray[np.bool_]:
     if token is not None and not matcher.is_stopped():
         matcher.consume_token(token)
@@ -80,4 +90,5 @@ def _next_mask(matcher: Any, token: int | None, vocabulary: int) -> NDArray[np.b
 
 
 def _cause(matcher: Any) -> str:
-    return repr(matcher.get_error().partition("\n")[0][:200])
+    """Returns llguidance's error without its position, which is in a grammar that the client never saw."""
+    return repr(re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])[:200])

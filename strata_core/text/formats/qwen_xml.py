@@ -22,6 +22,7 @@ from strata_core.text.reply import ReplySpec
 
 OPEN, CLOSE, FUNCTION = "<tool_call>", "</tool_call>", "<function="
 _HEAD = re.compile(rf"(?:{OPEN}\s*)?{FUNCTION}([^<>\n]+)>")
+_UNFINISHED_HEAD = re.compile(rf"{FUNCTION}[^<>\n]*")
 _KEY = re.compile(r"\s*<parameter=([^<>\n]+)>")
 _END = re.compile(rf"\s*</function>\s*{CLOSE}")
 # Nothing is escaped, so a closing tag ends a value only if the rest of a call follows it.
@@ -37,9 +38,14 @@ class QwenXml(Tagged):
         return all(tag in source for tag in (OPEN, FUNCTION, "<parameter="))
 
     def read_calls(self, text: str, start: int, tools: Mapping[str, Tool]) -> Calls | None:
-        if not FUNCTION.startswith(text[start:].removeprefix(OPEN).lstrip()[: len(FUNCTION)]):
-            raise ValueError("no call follows the tag")
-        if text.find(CLOSE, start) < 0 or not (head := _HEAD.match(text, start)):
+        if not (head := _HEAD.match(text, start)):
+            rest = text[start:].removeprefix(OPEN).lstrip()
+            if FUNCTION.startswith(rest) or _UNFINISHED_HEAD.fullmatch(rest):
+                return None
+            raise ValueError("no function follows the tag")
+        if not any(tag.startswith(text[head.end() :].lstrip()[: len(tag)]) for tag in ("<parameter=", "</function>")):
+            raise ValueError("prose only mentions the function")
+        if text.find(CLOSE, start) < 0:
             return None
         name, position = head[1].strip(), head.end()
         schema = tools[name].parameters if name in tools else {}

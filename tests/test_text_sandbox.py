@@ -8,7 +8,7 @@ import pytest
 
 from strata_core.text.chat import ChatTemplate, has_chat_template
 from strata_core.text.conversation import Conversation, Message
-from strata_core.text.renderer import Renderer
+from strata_core.text.sandbox import Sandbox
 from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.errors import InputError, ModelFileError
 from support.tiny_models import vocabulary
@@ -30,8 +30,8 @@ def render(source):
     return TOKENIZER.decode(template.prompt(Conversation([Message("user", HELLO)]), TOKENIZER.size).ids)
 
 
-def process_of(renderer):
-    return renderer._process._child.pid
+def process_of(sandbox):
+    return sandbox._process._child.pid
 
 
 def test_template_sees_what_transformers_gives_it():
@@ -46,7 +46,7 @@ def test_template_sees_what_transformers_gives_it():
 
 def test_limits_grow_with_the_conversation():
     content = "é" * 3_000_000
-    assert Renderer("{{ messages[0] }}").render({"messages": [content]}) == content
+    assert Sandbox().render("{{ messages[0] }}", {"messages": [content]}) == content
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_limits_grow_with_the_conversation():
 )
 def test_runaway_or_broken_template(template, cause, monkeypatch):
     if cause == "time":
-        monkeypatch.setattr("strata_core.text.renderer.PROCESSOR_SECONDS", 1)
+        monkeypatch.setattr("strata_core.text.sandbox.PROCESSOR_SECONDS", 1)
     with pytest.raises(ModelFileError, match=cause):
         render(template)
 
@@ -88,26 +88,28 @@ def test_no_template(template):
         render(template)
 
 
-def test_one_process_serves_all_threads_and_ends_with_its_renderer():
-    renderer = Renderer("{{ messages[0] }}")
-    renderer.render({"messages": [0]})
-    process = process_of(renderer)
+def test_one_process_serves_all_threads_and_ends_with_its_sandbox():
+    sandbox = Sandbox()
+    sandbox.render("", {"messages": []})
+    process = process_of(sandbox)
     with ThreadPoolExecutor(4) as threads:
-        answers = list(threads.map(renderer.render, [{"messages": [number]} for number in range(100)]))
-    assert answers == list(map(str, range(100))) and process_of(renderer) == process
-    del renderer
+        answers = list(
+            threads.map(sandbox.render, ["{{ messages[0] }}"] * 100, [{"messages": [number]} for number in range(100)])
+        )
+    assert answers == list(map(str, range(100))) and process_of(sandbox) == process
+    del sandbox
     gc.collect()
     with pytest.raises(ProcessLookupError):
         os.kill(process, 0)
 
 
 def test_the_process_is_replaced_after_a_failure_a_kill_and_a_close():
-    renderer = Renderer("{{ 6 // messages[0] }}")
+    sandbox, source = Sandbox(), "{{ 6 // messages[0] }}"
     with pytest.raises(ModelFileError, match="ZeroDivision"):
-        renderer.render({"messages": [0]})
-    assert renderer.render({"messages": [2]}) == "3"
-    os.kill(process_of(renderer), signal.SIGKILL)
-    os.waitid(os.P_PID, process_of(renderer), os.WEXITED | os.WNOWAIT)
-    assert renderer.render({"messages": [3]}) == "2"
-    renderer.close()
-    assert renderer.render({"messages": [6]}) == "1"
+        sandbox.render(source, {"messages": [0]})
+    assert sandbox.render(source, {"messages": [2]}) == "3"
+    os.kill(process_of(sandbox), signal.SIGKILL)
+    os.waitid(os.P_PID, process_of(sandbox), os.WEXITED | os.WNOWAIT)
+    assert sandbox.render(source, {"messages": [3]}) == "2"
+    sandbox.close()
+    assert sandbox.render(source, {"messages": [6]}) == "1"

@@ -1,4 +1,4 @@
-"""The process that renderer.py starts. For each line of JSON it limits itself, renders, and replies with a line.
+"""The process that sandbox.py starts. For each line of JSON it limits itself, does the work, and replies with a line.
 
 Templates are written for Transformers, so the options, filters and globals here are the ones that it gives them.
 """
@@ -9,8 +9,10 @@ import math
 import resource
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -22,6 +24,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 DICT_ATTRIBUTES = frozenset(dir(dict))
+GRAMMAR_STACK_BYTES = 1 << 20  # half of the least that glibc gives a thread by default
 
 
 class Refusal(Exception):
@@ -51,7 +54,7 @@ def from_json(text: str) -> Any:
     return json.loads(text)
 
 
-class Sandbox(ImmutableSandboxedEnvironment):
+class Environment(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Reads `message.role` without raising an AttributeError first: some templates take quadratic time in those."""
         if type(obj) is dict and attribute in obj and attribute not in DICT_ATTRIBUTES:
@@ -61,7 +64,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 @functools.lru_cache(maxsize=1)
 def compiled(source: str) -> Template:
-    jinja = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag])
+    jinja = Environment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag])
     jinja.filters.update(tojson=tojson, from_json=from_json)
     jinja.globals.update(raise_exception=raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
     return jinja.from_string(source)
@@ -77,6 +80,14 @@ def render(source: str, variables: dict[str, Any], characters: int) -> str:
     prompt = "".join(pieces)
     prompt.encode()  # A template can write a lone surrogate, which no tokenizer takes.
     return prompt
+
+
+def try_grammar(lark: str) -> str:
+    import llguidance
+
+    threading.stack_size(GRAMMAR_STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(llguidance.LLMatcher.validate_grammar, lark).result()[:300]
 
 
 @contextmanager
@@ -97,6 +108,8 @@ def answer(request: dict[str, Any]) -> dict[str, str]:
             limit(resource.RLIMIT_AS, mapped_bytes + request["memory_bytes"]),
             limit(resource.RLIMIT_CPU, math.ceil(time.process_time() + request["seconds"])),
         ):
+            if "grammar" in request:
+                return {"verdict": try_grammar(request["grammar"])}
             return {"prompt": render(request["template"], request["variables"], request["characters"])}
     except Refusal as refusal:
         return {"refusal": str(refusal)[:300]}

@@ -1,7 +1,8 @@
-"""Runs a chat template.
+"""Runs chat templates, and tries grammars, where they can do no harm.
 
 A template is a program from an untrusted file. Jinja's sandbox limits what it can reach but not what it can spend
 (`9 ** 9 ** 9` is one call that nothing interrupts), so it runs in a process of its own, under the system's limits.
+A client's schema is first compiled there too: a chain of references can overflow llguidance's stack.
 """
 
 import contextlib
@@ -19,27 +20,31 @@ from strata_core.util.errors import ModelFileError, ParameterError, StrataError
 
 PROCESSOR_SECONDS = 4  # The slowest real templates need about a second.
 MAX_EXTRA_SECONDS = 26  # for a long conversation, since some templates take time quadratic in its messages
+GRAMMAR_SECONDS = 4  # Hundreds of strict tools need about a second.
 WAIT_SECONDS = 120  # A backstop: the limit that counts is processor time, so that a busy machine fails no template.
 
 
-class Renderer:
-    """Renders one template. Its process starts on first use, is replaced after a failure, and ends with this object."""
+class Sandbox:
+    """A process that starts on first use, is replaced after a failure, and ends with this object."""
 
-    def __init__(self, source: str) -> None:
-        self._source = source
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._process: _Process | None = None
 
-    def render(self, variables: Json) -> str:
+    def render(self, source: str, variables: Json) -> str:
         size = len(json.dumps(variables))
         seconds = PROCESSOR_SECONDS + min(len(variables["messages"]) ** 2 // 1_000_000, MAX_EXTRA_SECONDS)
         limits = {"seconds": seconds, "memory_bytes": (256 << 20) + 64 * size, "characters": (1 << 20) + 8 * size}
-        reply = self._ask({"template": self._source, "variables": variables} | limits)
+        reply = self._ask({"template": source, "variables": variables} | limits)
         if "refusal" in reply:
             raise ParameterError(f"the chat template refuses these messages: {reply['refusal']!r}", "messages")
         if "failure" in reply:
             raise ModelFileError(f"the chat template failed: {reply['failure']!r}")
         return reply["prompt"]
+
+    def survives(self, lark: str) -> bool:
+        """Tells whether compiling a grammar stays within the limits, whether or not the grammar is valid."""
+        return "failure" not in self._ask({"grammar": lark, "seconds": GRAMMAR_SECONDS, "memory_bytes": 1 << 30})
 
     def close(self) -> None:
         with self._lock:
@@ -62,7 +67,7 @@ class Renderer:
 class _Process:
     def __init__(self) -> None:
         # Run by path, so that it starts without NumPy, and with -P, so that this folder's modules shadow nothing.
-        command = [sys.executable, "-P", "-W", "ignore", str(Path(__file__).with_name("chat_sandbox.py"))]
+        command = [sys.executable, "-P", "-W", "ignore", str(Path(__file__).with_name("sandbox_process.py"))]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
         pipe = subprocess.PIPE
         try:  # In its own session, a Ctrl-C that stops an answer does not reach it.
