@@ -1,5 +1,7 @@
 """The real model: downloaded, converted, and held to its own tokenizer and to an exact pass over the same file."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -39,3 +41,19 @@ def test_ids_are_hugging_faces_and_logits_are_near_the_exact_ones(granite):
     assert ids == import_oracle("transformers").AutoTokenizer.from_pretrained(DEFAULT_MODEL).encode(TEXT)
     exact = softmax(reference_logits(granite, ids, np.float32).astype(np.float64))
     assert np.mean(np.sum(exact * np.log(exact / ours), axis=1)) < 0.014  # llama.cpp's own at Q8_0
+
+
+def test_it_calls_a_tool_and_reads_the_result(granite):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "Get the current weather in a city.", "parameters": schema}
+    options = {"tools": [{"type": "function", "function": function}], "temperature": 0, "max_tokens": 60}
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    with strata.load(granite, "cpu", max_context=512) as model:
+        messages.append(model.chat(messages, **options)["choices"][0]["message"])
+        (call,) = messages[-1]["tool_calls"]
+        assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == (
+            "get_weather",
+            {"city": "Oslo"},
+        )
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": "It is 17 degrees and foggy."})
+        assert "17" in model.chat(messages, **options)["choices"][0]["message"]["content"]

@@ -1,6 +1,7 @@
 """Ends a text at a stop string, which may arrive in several pieces."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.errors import ParameterError
@@ -47,7 +48,7 @@ class StopFilter:
 
 def checked_stops(given: object, param: str) -> list[str]:
     """Returns the stop strings. Clients send an empty one to mean none."""
-    stops = given if isinstance(given, list | tuple) else [given]
+    stops: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     if len(stops) > MAX_STOPS or not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in stops):
         allowed = f"a string of up to {MAX_STOP_LENGTH} characters, or a list of up to {MAX_STOPS}"
         raise ParameterError(f"{param} must be {allowed}", param)
