@@ -9,6 +9,7 @@ import pytest
 
 import strata_core as strata
 from strata_core.cli.main import main
+from strata_core.runtime.registry import choose_device
 from strata_core.util.files import cache_directory
 from strata_core.util.writing import locked, published
 from support.oracles import import_oracle, is_required, llama_source
@@ -84,6 +85,13 @@ def answer(oracle, tokenizer):
     return tokenizer.decode(ids, skip_special_tokens=True)
 
 
+@pytest.fixture
+def fast_backend(backend_name):
+    if backend_name == "sycl" and not choose_device(backend_name)[1].is_gpu:
+        pytest.skip("SYCL's CPU device takes minutes over this model, and runs the seeded ones in its place")
+    return backend_name
+
+
 def test_token_ids_are_hugging_faces(path, tokenizer):
     messages = [{"role": "user", "content": " 12 + 30?\n"}, {"role": "assistant", "content": "42"}]
     with strata.load(path, "cpu", max_context=16) as model:
@@ -91,10 +99,10 @@ def test_token_ids_are_hugging_faces(path, tokenizer):
             assert model.tokenize(text) == tokenizer.encode(text), repr(text)
 
 
-def test_logits_match_at_every_position(backend_name, path, tokenizer, oracle):
+def test_logits_match_at_every_position(fast_backend, path, tokenizer, oracle):
     ids = tokenizer.encode(TEXT)
     expected = oracle(import_oracle("torch").tensor([ids])).logits[0].numpy()
-    with strata.load(path, backend_name, max_context=len(ids)) as model:
+    with strata.load(path, fast_backend, max_context=len(ids)) as model:
         logits = model.logits(ids)
     errors = position_errors(logits, expected)
     exact, ours = softmax(expected.astype(np.float64)), softmax(logits.astype(np.float64))
@@ -104,8 +112,8 @@ def test_logits_match_at_every_position(backend_name, path, tokenizer, oracle):
     assert divergences.max() < 2e-5
 
 
-def test_the_greedy_chat_answer_is_transformers(backend_name, path, answer):
-    with strata.load(path, backend_name, max_context=128) as model:
+def test_the_greedy_chat_answer_is_transformers(fast_backend, path, answer):
+    with strata.load(path, fast_backend, max_context=128) as model:
         assert "".join(model.generate(QUESTION, ANSWER_TOKENS, chat=True)) == answer
 
 

@@ -90,7 +90,7 @@ def test_logits_and_greedy_tokens_are_transformers_own(backend_name, pairs, mode
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 33])
-@pytest.mark.parametrize("layer", [0, 1], ids=["IQ2_XXS and Q2_K", "Q4_K"])
+@pytest.mark.parametrize("layer", [pytest.param(0, marks=pytest.mark.rare_type), 1], ids=["IQ2_XXS and Q2_K", "Q4_K"])
 @torch.no_grad()
 def test_open_experts_clamps_as_deepseek_v4_does(backend_name, pairs, layer, tokens):
     pair, seeded = pairs("deepseek_v4"), torch.Generator().manual_seed(tokens)
