@@ -6,7 +6,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
-PARTS = "util settings weights text ops runtime experts kv nn models engine protocols api convert tuning serve torch cli"
+PARTS = (
+    "util settings weights text ops runtime experts kv nn models engine protocols api convert tuning serve torch cli"
+)
 
 
 def imported(file):

@@ -9,10 +9,10 @@ from pydantic import Field, model_validator
 from strata_core.engine.query import Query
 from strata_core.engine.stops import checked_stops
 from strata_core.protocols.messages_blocks import ListedTool, Texts, Turn
-from strata_core.protocols.messages_common import Effort, merged, paragraphs, template_variables
 from strata_core.protocols.messages_reply import MessagesReply
 from strata_core.protocols.request import Defaults, Fields, Reply, Served, invalid
 from strata_core.protocols.sampling import SampledRequest
+from strata_core.protocols.typed_blocks import Effort, merged, paragraphs, template_variables
 from strata_core.text.conversation import Conversation, Json, Message
 
 # Anthropic's coding client changes this line in every request, so no prompt that starts with it could be reused.

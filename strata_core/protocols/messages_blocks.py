@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from strata_core.protocols.messages_common import Name, by_type, paragraphs, string_as, unpacked
 from strata_core.protocols.request import Fields
+from strata_core.protocols.typed_blocks import Name, by_type, paragraphs, string_as, unpacked
 from strata_core.text.conversation import Json, Message, Tool, ToolCall
 
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 
 from strata_core.engine.query import Delta, Finish
-from strata_core.protocols.messages_common import new_id, packed
 from strata_core.protocols.request import Reply, Served
+from strata_core.protocols.typed_blocks import new_id, packed
 from strata_core.text.conversation import Json, Reasoning, Text, ToolCall
 
 

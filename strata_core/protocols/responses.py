@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, field_validator, model_validator
 
 from strata_core.engine.query import Query
-from strata_core.protocols.messages_common import Effort, merged, template_variables
 from strata_core.protocols.request import Defaults, Fields, Reply, Request, Served, invalid, unsupported
 from strata_core.protocols.responses_items import AdditionalTools, Items
 from strata_core.protocols.responses_reply import ResponsesReply
@@ -20,6 +19,7 @@ from strata_core.protocols.responses_tools import (
     offered_tools,
 )
 from strata_core.protocols.sampling import SampledRequest, TokenLimit
+from strata_core.protocols.typed_blocks import Effort, merged, template_variables
 from strata_core.text.conversation import Conversation, Json, Message
 
 # A response repeats these fields of its request. Each has the value that it shows where the request has none.

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from strata_core.protocols.messages_common import Name, by_type, paragraphs, string_as, unpacked
 from strata_core.protocols.request import Fields
 from strata_core.protocols.responses_tools import ListedTool, custom_arguments, flat_name
+from strata_core.protocols.typed_blocks import Name, by_type, paragraphs, string_as, unpacked
 from strata_core.text.conversation import Message, ToolCall
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from strata_core.engine.query import Delta
-from strata_core.protocols.messages_common import new_id, packed
 from strata_core.protocols.request import Reply, Served
 from strata_core.protocols.responses_tools import Offered, custom_input
+from strata_core.protocols.typed_blocks import new_id, packed
 from strata_core.text.conversation import Json, Reasoning, Text, ToolCall
 
 

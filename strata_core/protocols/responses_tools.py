@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from strata_core.protocols.messages_common import Name, by_type, paragraphs
 from strata_core.protocols.request import Fields, invalid
+from strata_core.protocols.typed_blocks import Name, by_type, paragraphs
 from strata_core.text.conversation import Json, Tool
 from strata_core.util.errors import quoted
 

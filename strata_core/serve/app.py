@@ -128,7 +128,7 @@ def _status_routes(worker: Worker, model_name: str) -> list[Route]:
         if (name := request.path_params["name"]) == model_name:
             return json_response(card)
         message = f"the model is {model_name!r}, not {name!r:.80}"
-        return error_response(ApiError(404, message, code="model_not_found"), Request)
+        return error_response(ApiError(404, message, code="model_not_found"), ChatRequest)
 
     async def health(_: HttpRequest) -> Response:
         return json_response({"status": "ok"})
