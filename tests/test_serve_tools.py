@@ -82,7 +82,7 @@ def test_a_call_that_is_cut_off_comes_back_as_text(serve):
 
 
 def test_a_named_call_is_forced_on_a_model_that_would_rather_talk(serve):
-    served, script = serve("qwen3")
+    served, script = serve("granite4")
     script.say("No.")
     choice = served.chat(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "weather"}}).choices[0]
     (call,) = choice.message.tool_calls

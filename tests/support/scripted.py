@@ -4,7 +4,7 @@
     script = Script(monkeypatch, "qwen3.5")
     script.say("Hm.</think>Hello", CALLS["qwen3.5"])  # the next two replies, each ended by the stop token
 
-`Script` patches `Sampler.pick`, so the model must run in the test's own process. It only raises logits: a constraint
+`Script` replaces the `Sampler`, so the model must run in the test's own process. It only raises logits: a constraint
 still applies, and where that forbids the script's next token the model says whatever the constraint allows, and then
 goes on with the script. The last reply is repeated. `script.prompts` holds the text of each reply's prompt.
 
@@ -12,10 +12,10 @@ goes on with the script. The last reply is repeated. `script.prompts` holds the 
 """
 
 import functools
-import weakref
 
 import numpy as np
 
+from strata_core.engine import generation
 from strata_core.engine.sampler import Sampler
 from strata_core.text.chat import ChatTemplate
 from strata_core.text.conversation import ToolCall
@@ -104,18 +104,21 @@ class Speaker:
 class Script:
     def __init__(self, monkeypatch, family):
         self.tokenizer, self.prompts, self._replies = Tokenizer(scripted_metadata(family)), [], [""]
-        speakers, pick = weakref.WeakKeyDictionary(), Sampler.pick
+        script = self
 
-        def scripted_pick(sampler, logits, history):
-            if sampler not in speakers:  # Each reply has a sampler of its own.
-                self.prompts.append(self.tokenizer.decode(history))
-                reply = self._replies.pop(0) if len(self._replies) > 1 else self._replies[0]
-                speakers[sampler] = Speaker(self.tokenizer, reply)
-            token = pick(sampler, speakers[sampler].logits(len(logits)), history)
-            speakers[sampler].accept(token)
-            return token
+        class ScriptedSampler(Sampler):  # Each reply has a sampler of its own.
+            speaker = None
 
-        monkeypatch.setattr(Sampler, "pick", scripted_pick)
+            def pick(self, logits, history):
+                if not self.speaker:
+                    script.prompts.append(script.tokenizer.decode(history))
+                    reply = script._replies.pop(0) if len(script._replies) > 1 else script._replies[0]
+                    self.speaker = Speaker(script.tokenizer, reply)
+                token = super().pick(self.speaker.logits(len(logits)), history)
+                self.speaker.accept(token)
+                return token
+
+        monkeypatch.setattr(generation, "Sampler", ScriptedSampler)
 
     def say(self, *replies):
         self._replies = list(replies)
