@@ -1,5 +1,6 @@
-"""Time one token's GEMVs for each weight type, beside ggml's kernels, with the weights rotated past the caches.
+"""Time the GEMVs of one token, or of `--tokens`, for each weight type, beside ggml's kernels.
 
+The weights are rotated past the caches. With several tokens, each of them takes every expert.
 A time is that of a whole graph of products, divided by their number. It includes quantising the input on both sides.
 On the CPU, ggml's weights stay in their blocks. llama.cpp repacks some types, and is faster than this shows for those.
 """
@@ -65,15 +66,19 @@ def median_seconds(*calls: Callable[[], object], rounds: int = 15) -> list[float
 def our_products(
     backend: Backend, kind: QuantType, blocks: NDArray[np.uint8], x: NDArray[np.float32], copies: int
 ) -> Iterator[Callable[[], object]]:
-    experts, rows, _ = blocks.shape
+    (experts, rows, _), (tokens, inputs, columns) = blocks.shape, x.shape
     memory, groups = backend.memory, ops.Groups()
-    source, activations = memory.place(x, "input"), memory.activations(len(x), x.shape[1], "input")
-    out = memory.allocate(4 * experts * rows, "output")
+    source, activations = memory.place(x, "input"), memory.activations(tokens * inputs, columns, "input")
+    out = memory.allocate(4 * tokens * experts * rows, "output")
     if experts > 1:
-        words = np.zeros((experts, ops.GROUP_WORDS), np.int32)
-        words[:, 0], words[:, 1], words[:, 2] = range(experts), 1, range(experts)
-        groups = ops.Groups(memory.place(np.append(np.int32(experts), words), "groups"), 1, experts)
-    quantise = ops.Activate(source, activations, len(x))
+        most = min(tokens, ops.MAX_GEMV_TOKENS)
+        pairs = [range(expert, tokens * experts, experts) for expert in range(experts)]
+        parts = [(slot, own[at : at + most]) for slot, own in enumerate(pairs) for at in range(0, tokens, most)]
+        words = np.zeros((len(parts), ops.GROUP_WORDS), np.int32)
+        for group, (slot, part) in zip(words, parts, strict=True):
+            group[: 2 + len(part)] = slot, len(part), *part
+        groups = ops.Groups(memory.place(np.append(np.int32(len(words)), words), "groups"), most, len(words))
+    quantise = ops.Activate(source, activations, tokens * inputs)
     backend.record([quantise]).run()
     operations: list[ops.Operation] = []
     with memory.temporary():
@@ -81,18 +86,19 @@ def our_products(
             matrix = [(kind, ops.Matrix(memory.place(blocks, "weights"), blocks[0].nbytes, rows))]
             operations += [] if kind.is_float else [quantise]
             operations += matmul_kernels(
-                backend, matrix, activations, out, tokens=1, groups=groups, pairs_per_input=experts // len(x)
+                backend, matrix, activations, out, tokens=tokens, groups=groups, pairs_per_input=experts // inputs
             )
         yield backend.record(overlap_launches(operations)).run
 
 
-def measure(backend: Backend, ggml: Ggml | None, kind: QuantType, shape: Shape) -> str:
+def measure(backend: Backend, ggml: Ggml | None, kind: QuantType, shape: Shape, tokens: int) -> str:
     if shape.columns % kind.block_weights:
         return ""
     rng = np.random.default_rng(0)
     some = random_blocks(kind, 64, shape.columns, rng)
     blocks = np.resize(some, (shape.experts, shape.rows, some.shape[1]))
-    x, copies = rng.standard_normal((shape.inputs, shape.columns), np.float32), max(4, ROTATED_BYTES // blocks.nbytes)
+    x = rng.standard_normal((tokens, shape.inputs, shape.columns), np.float32)
+    copies = max(4, ROTATED_BYTES // blocks.nbytes // tokens)
     with ExitStack() as stack:
         calls = [stack.enter_context(our_products(backend, kind, blocks, x, copies))]
         if ggml and (backend.plugin.name == "cpu" or kind.name not in NOT_IN_GGML_CUDA):
@@ -107,6 +113,7 @@ def main() -> None:
     parser.add_argument("--llama-libraries", type=Path, help="the folder of libggml-base.so")
     parser.add_argument("--types", nargs="+", default=list(TYPES), choices=TYPES)
     parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=SHAPES)
+    parser.add_argument("--tokens", type=int, default=1)
     arguments = parser.parse_args()
     os.environ.setdefault("STRATA_THREADS", str(usable_cores()))
     ggml = arguments.llama_libraries and Ggml(arguments.llama_libraries, arguments.backend)
@@ -114,7 +121,7 @@ def main() -> None:
     print(f"| Type | {' | '.join(arguments.shapes)} |\n|---|{'--:|' * len(arguments.shapes)}")
     with open_backend(arguments.backend) as backend:
         for name in arguments.types:
-            cells = (measure(backend, ggml, TYPES[name], SHAPES[shape]) for shape in arguments.shapes)
+            cells = (measure(backend, ggml, TYPES[name], SHAPES[shape], arguments.tokens) for shape in arguments.shapes)
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -3,7 +3,8 @@
 import ctypes
 import mmap
 import platform
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -105,14 +106,45 @@ def test_the_largest_codes_saturate_no_sum(arena, rng, name, codes, byte):
 @every_build
 @pytest.mark.parametrize(
     "shape",
-    [*test_attention.CASES.values(), (2, 1, 40, 254, 4), (4, 1, 8, 16382, 4)],
-    ids=[*test_attention.CASES, "into a second split", "splits that grow at 16384"],
+    [*test_attention.CASES.values(), (2, 1, 40, 254, 4), (4, 1, 8, 16126, 4), (26, 2, 40, 120, 32)],
+    ids=[*test_attention.CASES, "into a second split", "splits that grow at 16128", "many tasks to a KV head"],
 )
 def test_attention_conforms(arena, shape):
     case = test_attention.Case(*shape)
-    together = case.run(arena, case.tokens)
+    together = case.run(arena, case.tokens, 32)
     assert relative_error(together, case.expected()) < 2e-3
     assert np.array_equal(case.run(arena, 1), together)
+
+
+@every_build
+@pytest.mark.parametrize("in_8_bits", [False, True])
+@pytest.mark.parametrize(("window", "position"), [(5, 0), (70, 300), (300, 540), (16128, 16500)])
+def test_tokens_share_tiles_in_a_sliding_window(arena, window, position, in_8_bits):
+    case = test_attention.Case(4, 2, 32, position, 40, in_8_bits=in_8_bits)
+    behind = np.arange(position, position + 40)[:, None] - np.arange(position + 40)
+    case.is_hidden = lambda: (behind < 0) | (behind >= window)
+    run = partial(case.run, arena, wrap=partial(replace, window=window))
+    together = run(40, 32)
+    assert relative_error(together, case.expected()) < 2e-3
+    assert np.array_equal(run(40, 1), together)
+
+
+@every_build
+def test_attention_follows_scores_that_keep_growing(arena):
+    case = test_attention.Case(4, 2, 64, 600, 9, gains=False)
+    case.past[0] *= np.linspace(1, 60, case.capacity, dtype=np.float16)[:, None]
+    together = case.run(arena, 9, 9)
+    assert relative_error(together, case.expected()) < 2e-3
+    assert np.array_equal(case.run(arena, 1), together)
+
+
+@every_build
+@pytest.mark.parametrize("head", [4, 6], ids=["key", "value"])
+def test_a_nan_reaches_only_the_tokens_that_attend_to_it(arena, head):
+    case = test_attention.Case(4, 2, 64, 10, 12)
+    expected = case.run(arena, 12, 12)
+    case.qkv[7, head], expected[7:, :128] = np.nan, np.nan
+    assert np.array_equal(case.run(arena, 12, 12), expected, equal_nan=True)
 
 
 @every_build

@@ -122,6 +122,47 @@ STRATA_DEVICE Vector<uint32_t, Bytes / 4> load_runs(const uint8_t* source, int s
   }
 }
 
+// Loads each 16-byte segment of a vector from `address(segment)`.
+template <class Address>
+STRATA_DEVICE Bits load_segments(Address address) {
+#if defined(STRATA_AVX512)
+  __m512i all = _mm512_castsi128_si512(load<__m128i>(address(0)));
+  all = _mm512_inserti32x4(all, load<__m128i>(address(1)), 1);
+  all = _mm512_inserti32x4(all, load<__m128i>(address(2)), 2);
+  return Bits(_mm512_inserti32x4(all, load<__m128i>(address(3)), 3));
+#elif defined(STRATA_AVX2)
+  return Bits(_mm256_set_m128i(load<__m128i>(address(1)), load<__m128i>(address(0))));
+#else
+  const Table both[] = {load<Table>(address(0)), load<Table>(address(1))};
+  return load<Bits>(both);
+#endif
+}
+
+// In each 16-byte segment, this alternates the 16-bit words of the lower or the upper halves of `a` and `b`.
+STRATA_DEVICE Bits interleave_words(Bits a, Bits b, bool upper) {
+#if defined(STRATA_AVX512)
+  return Bits(upper ? _mm512_unpackhi_epi16(__m512i(a), __m512i(b)) : _mm512_unpacklo_epi16(__m512i(a), __m512i(b)));
+#elif defined(STRATA_AVX2)
+  return Bits(upper ? _mm256_unpackhi_epi16(__m256i(a), __m256i(b)) : _mm256_unpacklo_epi16(__m256i(a), __m256i(b)));
+#else
+  constexpr Halves kLower{0, 8, 1, 9, 2, 10, 3, 11};
+  Halves left[2], right[2];
+  store(left, a), store(right, b);
+  for (int i = 0; i < 2; ++i) left[i] = __builtin_shuffle(left[i], right[i], upper ? kLower + 4 : kLower);
+  return load<Bits>(left);
+#endif
+}
+
+STRATA_DEVICE Halves half_of(Bits words, bool upper) {
+#if defined(STRATA_AVX512)
+  return Halves(upper ? _mm512_extracti64x4_epi64(__m512i(words), 1) : _mm512_castsi512_si256(__m512i(words)));
+#elif defined(STRATA_AVX2)
+  return Halves(upper ? _mm256_extracti128_si256(__m256i(words), 1) : _mm256_castsi256_si128(__m256i(words)));
+#else
+  return load<Halves>(reinterpret_cast<const uint8_t*>(&words) + upper * sizeof(Halves));
+#endif
+}
+
 // Loads four bytes from each of Count addresses that lie `stride` apart.
 template <int Count = kLanes / 2>
 STRATA_DEVICE Halves load_words(const uint8_t* source, int stride) {
@@ -250,19 +291,6 @@ STRATA_DEVICE float max_lanes(Floats values) {
 #pragma GCC unroll 4
   for (int step = kLanes / 2; step > 0; step /= 2) values = larger(values, __builtin_shuffle(values, kLane ^ step));
   return values[0];
-}
-
-// Lane i of the result is the sum of vectors[i]'s lanes. The vectors are overwritten.
-STRATA_DEVICE Floats sum_each(Floats (&vectors)[kLanes]) {
-#pragma GCC unroll 4
-  for (int left = kLanes / 2; left > 0; left /= 2) {
-#pragma GCC unroll 8
-    for (int i = 0; i < left; ++i) {
-      const Floats a = vectors[2 * i], b = vectors[2 * i + 1];
-      vectors[i] = __builtin_shuffle(a, b, 2 * kLane) + __builtin_shuffle(a, b, 2 * kLane + 1);
-    }
-  }
-  return vectors[0];
 }
 
 }  // namespace strata

@@ -7,7 +7,9 @@
 #include "kernels/fetch.h"
 #include "kernels/hyper_connections.h"
 #include "kernels/portable_runner.h"
+#include "kernels/rope.h"
 #include "kernels/rows.h"
+#include "kernels/score_groups.h"
 #include "kernels/top_k.h"
 
 namespace strata {

@@ -1,0 +1,59 @@
+// RoPE, with the write to the KV cache.
+#pragma once
+
+#include "kernels/rows.h"
+
+namespace strata {
+
+inline void rope_head(const ops::Rope& op, float* __restrict x, const float* norm_weight,
+                      const float* __restrict cos_sin) {
+  const int size = op.kv.head_size, pairs = (size - op.unrotated) / 2;
+  if (norm_weight) {
+    const float inverse = inverse_norm(x, size, op.epsilon);
+    for (int i = 0; i < size; ++i) x[i] = x[i] * inverse * norm_weight[i];
+  }
+  const auto rotate_pair = [cos_sin](int pair, float& first, float& second) {
+    const float a = first, b = second, cosine = cos_sin[2 * pair], sine = cos_sin[2 * pair + 1];
+    first = multiply_add(a, cosine, -b * sine), second = multiply_add(a, sine, b * cosine);
+  };
+  if (op.interleaved)
+    for (int i = 0; i < pairs; ++i) rotate_pair(i, x[2 * i], x[2 * i + 1]);
+  else
+    for (int i = 0; i < pairs; ++i) rotate_pair(i, x[i], x[pairs + i]);
+}
+
+inline void store_head(const ops::KvTensor& stored, int64_t at, const float* head, int size) {
+  if (!stored.scales) {
+    for (int i = 0; i < size; ++i) reinterpret_cast<uint16_t*>(stored.elements)[at + i] = to_half(head[i]);
+    return;
+  }
+  for (int first = 0; first < size; first += ops::kActivationBlock) {
+    const auto [scale, inverse] = block_scale(head + first);
+    for (int i = first; i < first + ops::kActivationBlock; ++i)
+      stored.elements[at + i] = round_to_int(head[i] * inverse);
+    stored.scales[(at + first) / ops::kActivationBlock] = to_half(scale);
+  }
+}
+
+inline void rope(Queue& queue, const ops::Rope& op) {
+  const ops::KvCache& kv = op.kv;
+  const int size = kv.head_size, width = (op.heads + 2 * kv.kv_heads) * size;
+  for_each_item(queue, op.tokens, 4 * sizeof(float) * width, [&](int64_t token) {
+    const int64_t position = *op.position + token;
+    const float* const cos_sin = op.cos_sin + position * (size - op.unrotated);
+    float* const queries = op.qkv + token * width;
+    for (int i = 0; op.biases && i < width; ++i) queries[i] += op.biases[i];
+    for (int head = 0; head < op.heads; ++head) rope_head(op, queries + head * size, op.query_norm, cos_sin);
+    for (int64_t head = 0; head < kv.kv_heads; ++head) {
+      const float *const given = queries + (op.heads + head) * size, *const value = given + kv.kv_heads * size;
+      float key[ops::kMaxHeadSize];
+      std::copy_n(given, size, key);
+      rope_head(op, key, op.key_norm, cos_sin);
+      const int64_t at = (head * kv.capacity + position) * size;
+      store_head(kv.keys, at, key, size);
+      store_head(kv.values, at, value, size);
+    }
+  });
+}
+
+}  // namespace strata

@@ -1,0 +1,73 @@
+"""Time one layer's attention on the CPU at the end of a long context, beside both of ggml's kinds, with float16 KV.
+
+Decode goes through the KV caches of many layers, so that it reads them from memory, as it does in a model.
+"""
+
+import argparse
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+from figures import print_heading, print_row
+from ggml_products import Ggml
+from numpy.typing import NDArray
+from products import ROTATED_BYTES, median_seconds
+
+from strata_core import ops
+from strata_core.ops.composite import Attention
+from strata_core.runtime.backend import Backend
+from strata_core.runtime.lowering import lower
+from strata_core.runtime.registry import open_backend
+from strata_cpu.probe import usable_cores
+
+SHAPES = {"Granite": (16, 8, 64), "Qwen3-30B-A3B": (32, 4, 128)}  # heads, KV heads, and their size
+CHUNK = 512  # llama.cpp's default
+TOKENS_AT_ONCE = 32  # as in nn/attention.py
+
+
+@contextmanager
+def our_attention(
+    backend: Backend, queries: NDArray[np.float32], kv: NDArray[np.float16], layers: int
+) -> Iterator[Callable[[], object]]:
+    (tokens, heads, size), (_, kv_heads, depth, _), memory = queries.shape, kv.shape, backend.memory
+    with memory.temporary():
+        qkv = memory.place(np.pad(queries, [(0, 0), (0, 2 * kv_heads), (0, 0)]), "input")
+        position, out = (
+            memory.place(np.int32([depth - tokens]), "input"),
+            memory.activations(tokens, heads * size, "output"),
+        )
+        scratch = memory.allocate(4 * TOKENS_AT_ONCE * heads * ops.ATTENTION_SPLITS * (size + 4), "scratch")
+        operations: list[ops.Operation] = []
+        for _ in range(layers):
+            keys, values = (ops.KvTensor(memory.place(part, "KV cache")) for part in kv)
+            cache = ops.KvCache(keys, values, kv_heads, size, depth)
+            attend = ops.DecodeAttention(qkv, cache, position, scratch, out, size**-0.5, 0, tokens, heads)
+            operations += lower(backend, Attention(attend, None, TOKENS_AT_ONCE, False))
+        yield backend.record(operations).run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llama-libraries", type=Path, required=True, help="the folder of libggml-base.so")
+    parser.add_argument("--depth", type=int, default=8192, help="positions in the context")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    os.environ.setdefault("STRATA_THREADS", str(usable_cores()))
+    ggml, rng = Ggml(arguments.llama_libraries, "cpu"), np.random.default_rng(0)
+    print_heading("Milliseconds", "Tokens", "Strata Core", "ggml, flash", "ggml, plain", "Ratio")
+    with open_backend("cpu") as backend:
+        for name, (heads, kv_heads, size) in SHAPES.items():
+            kv = rng.standard_normal((2, kv_heads, arguments.depth, size)).astype(np.float16)
+            for tokens, layers in ((CHUNK, 1), (1, max(1, ROTATED_BYTES // kv.nbytes))):
+                given = rng.standard_normal((tokens, heads, size), np.float32), kv, layers
+                arms = our_attention(backend, *given), ggml.attention(*given, True), ggml.attention(*given, False)
+                with ExitStack() as stack:
+                    times = median_seconds(*map(stack.enter_context, arms), rounds=arguments.rounds)
+                cells = (f"{1e3 * seconds / layers:,.1f}" for seconds in times)
+                print_row([name, tokens, *cells, f"{min(times[1:]) / times[0]:.2f}"])
+
+
+if __name__ == "__main__":
+    main()
