@@ -17,7 +17,7 @@ from strata_core.api.model import engine_of
 from strata_core.ops.tensor import Tensor
 from strata_core.runtime.backend import Backend
 from strata_core.settings.resolve import resolve
-from strata_core.weights.reference import random_blocks
+from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import TYPES
 from strata_cpu import CpuPlugin, plugin, probe
 from support.arena import Arena, exactly_quantisable, relative_error
@@ -69,25 +69,36 @@ def test_gemvs_conform(arena, rng, name):
 
 
 @every_type
-def test_a_matrix_may_end_where_readable_memory_does(arena, rng, name):
+def test_a_prompts_tokens_get_the_bits_of_a_decode_batch(arena, rng, name):
+    kind = TYPES[name]
+    for columns in (1024 + kind.block_weights, 1536 - kind.block_weights):  # a ragged end alone in a block, and not
+        blocks, x = random_blocks(kind, 11, columns, rng), rng.standard_normal((79, columns), np.float32)
+        in_batches = [multiply(arena, kind, [blocks], x[first : first + 8]) for first in range(0, len(x), 8)]
+        assert np.array_equal(multiply(arena, kind, [blocks], x), np.vstack(in_batches))
+
+
+@every_type
+@pytest.mark.parametrize("tokens", [2, 9])
+def test_a_matrix_may_end_where_readable_memory_does(arena, rng, name, tokens):
     kind = TYPES[name]
     columns = 256 + kind.block_weights
-    blocks, x = random_blocks(kind, 16, columns, rng), exactly_quantisable(rng, 2, columns)
+    blocks, x = random_blocks(kind, 16, columns, rng), exactly_quantisable(rng, tokens, columns)
     end = -(-blocks.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     pages = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
     pages[end - blocks.nbytes : end] = blocks.ravel()
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + end), mmap.PAGESIZE, 0) == 0
     matrices = ops.Matrix(Tensor.of(pages[end - blocks.nbytes : end]), rows=16), ops.Matrix(), ops.Matrix()
-    rows, out = arena.activations(*x.shape), arena.empty(2, 16)
-    arena.run(ops.Activate(arena.put(x), rows, 2), ops.Gemv(kind, matrices, rows, out, 16, tokens=2))
+    rows, out = arena.activations(*x.shape), arena.empty(tokens, 16)
+    arena.run(ops.Activate(arena.put(x), rows, tokens), ops.Gemv(kind, matrices, rows, out, 16, tokens=tokens))
     assert relative_error(arena.get(out), oracle(x, blocks, kind)) < EXACT
 
 
 @every_build
 @pytest.mark.parametrize("name", ["Q8_0", "Q2_0"])
-def test_a_ragged_row_takes_nothing_from_the_next(arena, rng, name):
+@pytest.mark.parametrize("tokens", [2, 9])
+def test_a_ragged_row_takes_nothing_from_the_next(arena, rng, name, tokens):
     kind = TYPES[name]
-    blocks, x = random_blocks(kind, 16, 320, rng), exactly_quantisable(rng, 2, 320)
+    blocks, x = random_blocks(kind, 16, 320, rng), exactly_quantisable(rng, tokens, 320)
     expected = multiply(arena, kind, [blocks], x)
     blocks[5, :2], expected[:, 5] = np.float16([np.nan]).view(np.uint8), np.nan
     assert np.array_equal(multiply(arena, kind, [blocks], x), expected, equal_nan=True)
@@ -101,6 +112,14 @@ def test_the_largest_codes_saturate_no_sum(arena, rng, name, codes, byte):
     blocks.reshape(-1, kind.block_bytes)[:, codes : codes + code_bytes] = byte
     x = np.outer([127, -127], np.ones(256)).astype(np.float32)
     assert relative_error(multiply(arena, kind, [blocks], x), oracle(x, blocks, kind)) < EXACT
+
+
+@pytest.mark.parametrize("build", ["native", "avx2"])
+@pytest.mark.parametrize("name", ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"])
+def test_activations_with_the_weights_signs_saturate_no_sum(arena, rng, name):
+    blocks = random_blocks(TYPES[name], 16, 4096, rng)
+    x = 127 * np.sign(dequantise(blocks, TYPES[name]))
+    assert relative_error(multiply(arena, TYPES[name], [blocks], x), oracle(x, blocks, TYPES[name])) < EXACT
 
 
 @every_build

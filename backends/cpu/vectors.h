@@ -8,6 +8,8 @@
 
 #if defined(STRATA_AVX2) && defined(__AVX512VNNI__) && defined(__AVX512BW__) && defined(__AVX512VL__)
 #define STRATA_AVX512
+#elif defined(STRATA_AVX2)
+#define STRATA_ONLY_AVX2
 #endif
 
 namespace strata {
@@ -214,21 +216,6 @@ STRATA_DEVICE Bits look_up_halves(const uint16_t* table, Indices indices) {
   const auto gather = [&](Bits places) { return Bits(_mm512_i32gather_epi32(__m512i(places), table, 2)); };
   return (gather(both & 0xFFFF) & 0xFFFF) | gather(both >> 16) << 16;
 }
-#elif defined(STRATA_AVX2)
-// Many AVX2 CPUs gather more slowly than they load one by one.
-template <int Entries, class Indices>
-STRATA_DEVICE Bits look_up_halves(const uint16_t* table, Indices indices) {
-  const auto four_lanes = [&](int first) __attribute__((always_inline)) {
-    const auto entry = [&](int i) __attribute__((always_inline)) {
-      return table + (indices(first + i / 2) >> i % 2 * 16 & 0xFFFF);
-    };
-    auto found = Vector<uint16_t, 8>(_mm_cvtsi32_si128(load<int>(entry(0))));
-#pragma GCC unroll 7
-    for (int i = 1; i < 8; ++i) found[i] = *entry(i);
-    return __m128i(found);
-  };
-  return Bits(_mm256_set_m128i(four_lanes(4), four_lanes(0)));
-}
 #endif
 
 constexpr int kSignedCodes = 8;  // as a number of bits: codes with fewer are unsigned
@@ -272,6 +259,17 @@ STRATA_DEVICE Floats dot_bytes(const Bits (&codes)[4], const Bits (&x)[4], [[may
 #endif
   return to_floats(dots);
 }
+
+#ifdef STRATA_ONLY_AVX2
+// Does the same for codes that are magnitudes, with the signs of nonzero bytes. AtOnce pairs of products fit 16 bits.
+template <int AtOnce>
+STRATA_DEVICE Floats dot_magnitudes(const Bits (&magnitudes)[4], const Bits (&signs)[4], const Bits (&x)[4]) {
+  Bits signed_x[4];
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) signed_x[i] = Bits(_mm256_sign_epi8(__m256i(x[i]), __m256i(signs[i])));
+  return dot_bytes<AtOnce == 4 ? 5 : 6>(magnitudes, signed_x, Floats{});
+}
+#endif
 
 template <int Count = kLanes>
 STRATA_DEVICE float sum_lanes(Vector<float, Count> values) {

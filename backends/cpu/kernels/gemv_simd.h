@@ -5,7 +5,8 @@
 #include <type_traits>
 
 #include "kernels/gemv.h"
-#include "kernels/panels_i.h"
+#include "kernels/panels_i_avx2.h"
+#include "kernels/panels_i_avx512.h"
 #include "kernels/panels_k.h"
 #include "kernels/panels_simple.h"
 
@@ -23,7 +24,7 @@ struct QuantisedSteps {
     return SpanPlace(rows, index, rows.width / kColumns).padded();
   }
 
-  static STRATA_DEVICE Panel decode(const uint8_t* weights, int piece) { return Panels<Type>::decode(weights, piece); }
+  static STRATA_DEVICE auto decode(const uint8_t* weights, int piece) { return Panels<Type>::decode(weights, piece); }
 
   static STRATA_DEVICE Floats add(Floats sum, const Panel& panel, const Input& x, int piece) {
     const auto plane = [&](int index) { return load<Bits>(x.planes[index] + piece * kLanes); };
@@ -33,6 +34,15 @@ struct QuantisedSteps {
     if constexpr (Panels<Type>::kOffset) dots = multiply_add(panel.offset, sums, dots);
     return multiply_add(Floats(plane(kScalePlane)), dots, sum);
   }
+
+#ifdef STRATA_ONLY_AVX2
+  template <int AtOnce>
+  static STRATA_DEVICE Floats add(Floats sum, const SignMagnitudePanel<AtOnce>& panel, const Input& x, int piece) {
+    const auto plane = [&](int index) { return load<Bits>(x.planes[index] + piece * kLanes); };
+    const Floats dots = dot_magnitudes<AtOnce>(panel.magnitudes, panel.signs, {plane(0), plane(1), plane(2), plane(3)});
+    return multiply_add(Floats(plane(kScalePlane)), panel.scale * dots, sum);
+  }
+#endif
 };
 
 template <class Type>
@@ -70,6 +80,9 @@ struct FloatSteps {
   }
 };
 
+// This decodes to ordinary numbers in every type. Zeros would give MXFP4 a subnormal scale, which is slow.
+constexpr uint8_t kPaddingByte = 0x3C;
+
 // The hardware prefetcher stops at the end of each page, and a mapped file's pages are small.
 constexpr int64_t kPrefetchBytes = 8192;
 
@@ -88,9 +101,9 @@ void multiply_batch(const ops::Activations& input, const Tile& tile) {
   const int tokens = MostTokens == 1 ? 1 : tile.tokens;
 
   // A row's ragged end is read with the start of the next row, whose lanes are left out. Near the tile's end it is
-  // copied, and padded with what decodes to ordinary numbers: zeros would give MXFP4 a subnormal scale, which is slow.
+  // copied and padded.
   uint8_t weights_tail[kStepBytes];
-  std::fill_n(weights_tail, kStepBytes, 0x3C);
+  std::fill_n(weights_tail, kStepBytes, kPaddingByte);
   Input tails[MostTokens];
   const Input* rows[MostTokens] = {};
   for (int t = 0; t < tokens; ++t) {
@@ -133,11 +146,6 @@ void multiply_batch(const ops::Activations& input, const Tile& tile) {
     for (int t = 0; t < MostTokens; ++t)
       if (t < tokens) tile.out[t][row] = sum_lanes(sums[t]);
   }
-}
-
-template <class Type>
-void multiply_simd(const ops::Activations& input, const Tile& tile) {
-  tile.tokens == 1 ? multiply_batch<Type, 1>(input, tile) : multiply_batch<Type, ops::kMaxGemvTokens>(input, tile);
 }
 
 }  // namespace strata

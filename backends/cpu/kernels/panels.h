@@ -18,6 +18,43 @@ struct Panel {
   Floats scale, offset;
 };
 
+#ifdef STRATA_ONLY_AVX2
+// In each lane, a weight is scale * magnitude, with the sign of its byte of `signs`.
+template <int AtOnce>
+struct SignMagnitudePanel {
+  Bits magnitudes[4], signs[4];
+  Floats scale;
+};
+
+// Fills a panel's codes from 16 bytes of `a` and of `b` for each four lanes, with no shuffle across segments. Those
+// lanes take the low nibbles of Width of the two, then their high nibbles, and so on.
+template <int Width>
+STRATA_DEVICE void interleave_nibbles(Panel& panel, Bits a, Bits b) {
+#pragma GCC unroll 2
+  for (int half = 0; half < 2; ++half) {
+    const __m256i low =
+        half ? _mm256_unpackhi_epi32(__m256i(a), __m256i(b)) : _mm256_unpacklo_epi32(__m256i(a), __m256i(b));
+    const __m256i high = _mm256_srli_epi32(low, 4);
+    panel.codes[2 * half] =
+        Bits(Width == 1 ? _mm256_unpacklo_epi32(low, high) : _mm256_unpacklo_epi64(low, high)) & kNibbles;
+    panel.codes[2 * half + 1] =
+        Bits(Width == 1 ? _mm256_unpackhi_epi32(low, high) : _mm256_unpackhi_epi64(low, high)) & kNibbles;
+  }
+}
+#endif
+
+// A value that a unit's two runs share is computed for `lane_units`, and then goes through `for_each_run`. On AVX2, one
+// vector then serves both panels of a span.
+#ifdef STRATA_ONLY_AVX2
+STRATA_DEVICE Bits lane_units(int) { return Bits{0, 1, 4, 5, 2, 3, 6, 7}; }
+STRATA_DEVICE Floats for_each_run(Floats of_units, int index) {
+  return index ? _mm256_unpackhi_ps(of_units, of_units) : _mm256_unpacklo_ps(of_units, of_units);
+}
+#else
+STRATA_DEVICE Bits lane_units(int index) { return kLane / 2 + index * kPanelUnits; }
+STRATA_DEVICE Floats for_each_run(Floats of_units, int) { return of_units; }
+#endif
+
 // Fills a panel's codes from four vectors of codes in the weights' own order.
 STRATA_DEVICE void transpose_codes(Panel& panel, const Bits (&in_order)[4]) {
   constexpr Bits kSide = kLane / (kLanes / 2), kRunInSide = kLane % (kLanes / 2);

@@ -51,26 +51,31 @@ struct Panels<MinimumKType<CodeBits>> {
   static constexpr bool kOffset = true;
 
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
-    const Bits unit = kLane / 2 + index * kPanelUnits, first_word = kLane % 2 * 4;
     const uint8_t* const nibbles = block + MinimumKType<CodeBits>::kBytes - 128 + index * 2 * sizeof(Bits);
-    const Bits early = load<Bits>(nibbles), late = load<Bits>(nibbles + sizeof(Bits));
     Panel panel;
+#ifdef STRATA_ONLY_AVX2
+    interleave_nibbles<2>(panel, load_runs<16>(nibbles, 32), load_runs<16>(nibbles + 16, 32));
+#else
+    const Bits early = load<Bits>(nibbles), late = load<Bits>(nibbles + sizeof(Bits));
 #pragma GCC unroll 4
-    for (int word = 0; word < 4; ++word) {
-      Bits& codes = panel.codes[word];
-      codes = __builtin_shuffle(early, late, kLane / 4 * 8 + first_word + word) >> unit % 2 * 4 & kNibbles;
-      if constexpr (CodeBits == 5) codes |= single_bits(block + 16, index, word) << 4;
-    }
+    for (int word = 0; word < 4; ++word)
+      panel.codes[word] =
+          __builtin_shuffle(early, late, kLane / 4 * 8 + kLane % 2 * 4 + word) >> kLane / 2 % 2 * 4 & kNibbles;
+#endif
+#pragma GCC unroll 4
+    for (int word = 0; word < 4; ++word)
+      if constexpr (CodeBits == 5) panel.codes[word] |= single_bits(block + 16, index, word) << 4;
 
     // The first four units have six bits of a byte. The rest have that byte's other two, and a nibble further on.
-    const Bits is_late = unit / 4, shift = unit % 4 * 8, spare = Bits{} + load<uint32_t>(block + 12);
+    const Bits unit = lane_units(index), is_late = unit / 4, shift = unit % 4 * 8,
+               spare = Bits{} + load<uint32_t>(block + 12);
     const auto six_bits = [&](int at, int nibble) {
       const Bits bytes = Bits{} + load<uint32_t>(block + at);
       return to_floats((bytes >> (shift + 2 * is_late) & (63 - 15 * is_late)) |
                        (spare >> (shift + 4 * nibble) & 15 * is_late));
     };
-    panel.scale = repeated_half(block) * six_bits(4, 0);
-    panel.offset = -(repeated_half(block + 2) * six_bits(8, 1));
+    panel.scale = for_each_run(repeated_half(block) * six_bits(4, 0), index);
+    panel.offset = for_each_run(-(repeated_half(block + 2) * six_bits(8, 1)), index);
     return panel;
   }
 };

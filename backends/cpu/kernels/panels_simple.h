@@ -24,10 +24,14 @@ struct Panels<Q8_0> {
 
 // Each unit is 16 bytes whose low nibbles are its first run, and units lie `stride` apart.
 STRATA_DEVICE void split_nibbles(Panel& panel, const uint8_t* first, int stride) {
+#ifdef STRATA_ONLY_AVX2
+  interleave_nibbles<1>(panel, load_runs<16>(first, 2 * stride), load_runs<16>(first + stride, 2 * stride));
+#else
   const Bits early = load_runs<16>(first, stride), late = load_runs<16>(first + kPanelUnits / 2 * stride, stride);
 #pragma GCC unroll 4
   for (int word = 0; word < 4; ++word)
     panel.codes[word] = __builtin_shuffle(early, late, kLane / 2 * 4 + word) >> kLane % 2 * 4 & kNibbles;
+#endif
 }
 
 template <int CodeBits, bool HasMinimum>
@@ -132,9 +136,9 @@ struct Panels<IQ4_NL> : LevelPanels {
 template <>
 struct Panels<IQ4_XS> : LevelPanels {
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
-    const Bits unit = kLane / 2 + index * kPanelUnits;
+    const Bits unit = lane_units(index);
     const Bits stored = (load<uint32_t>(block + 4) >> 4 * unit & 15) | (load<uint32_t>(block) >> (12 + 2 * unit) & 48);
-    const Floats scale = repeated_half(block) * to_floats(stored - 32);
+    const Floats scale = for_each_run(repeated_half(block) * to_floats(stored - 32), index);
     return of(Table{kLevelsIQ4_NLLow, kLevelsIQ4_NLHigh}, block + 8 + index * kPanelUnits * 16, 16, scale);
   }
 };

@@ -1,7 +1,7 @@
 // The kernels of one weight type, which the builder names as STRATA_TYPE.
 #include "host/library.h"
+#include "kernels/gemm_simd.h"
 #include "kernels/gemv_portable.h"
-#include "kernels/gemv_simd.h"
 #include "kernels/hyper_connections.h"
 
 namespace strata {
@@ -25,7 +25,7 @@ void dequantise(Queue& queue, const ops::Dequantise& op) {
 template <class Type>
 void list_kernels(std::vector<Entry>& entries) {
   entries.push_back(entry<ops::Dequantise, dequantise<Type>>("host"));
-  entries.push_back(entry<ops::Gemv, gemv<Type, multiply_simd<Type>>>("simd"));
+  entries.push_back(entry<ops::Gemv, gemv<Type, multiply_simd<Type>, kSimdTokens<Type>>>("simd"));
   entries.push_back(entry<ops::Gemv, gemv<Type, multiply_portable<Type>>>("portable"));
   if constexpr (kHasOctets<Type>) {
     entries.push_back(entry<ops::HyperDown, hyper_down<Type>>("host"));

@@ -1,4 +1,4 @@
-// SIMD decoders for the types of quants/i_quants.h. Without AVX2's byte shuffles they keep the scalar decoder.
+// AVX-512 decoders for the types of quants/i_quants.h.
 //
 // A codebook has few distinct values, so its entries are packed into 16 bits as ranks. A lane then looks up two at
 // once, and so it holds their indices, and their signs, one in each of its halves.
@@ -6,7 +6,7 @@
 
 #include "kernels/panels.h"
 
-#ifdef STRATA_AVX2
+#ifdef STRATA_AVX512
 namespace strata {
 
 // Nibble i of an entry has the rank of weight i, and if there are eight weights, that of weight i + 4 above it.
