@@ -35,7 +35,7 @@ def our_attention(
     with memory.temporary():
         qkv = memory.place(np.pad(queries, [(0, 0), (0, 2 * kv_heads), (0, 0)]), "input")
         position, out = (
-            memory.place(np.int32([depth - tokens]), "input"),
+            memory.place(np.array([depth - tokens], np.int32), "input"),
             memory.activations(tokens, heads * size, "output"),
         )
         scratch = memory.allocate(4 * TOKENS_AT_ONCE * heads * ops.ATTENTION_SPLITS * (size + 4), "scratch")

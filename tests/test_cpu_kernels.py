@@ -94,7 +94,7 @@ def test_a_matrix_may_end_where_readable_memory_does(arena, rng, name, tokens):
 
 
 @every_build
-@pytest.mark.parametrize("name", ["Q8_0", "Q2_0"])
+@pytest.mark.parametrize("name", ["Q8_0", "Q2_0", "IQ4_NL"])
 @pytest.mark.parametrize("tokens", [2, 9])
 def test_a_ragged_row_takes_nothing_from_the_next(arena, rng, name, tokens):
     kind = TYPES[name]

@@ -2,6 +2,8 @@
 // L1, and then serves every token. The arithmetic is the GEMV's, in its order, so a token gets the same bits from both.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/gemv_simd.h"
 
 namespace strata {
@@ -98,14 +100,23 @@ void multiply_blocks(const ops::Activations& input, const Tile& tile) {
   }
 }
 
-// The most tokens that multiply_simd takes. Floats need no decoding, and blocks have not been timed on AVX-512.
+template <class Type, class... Listed>
+constexpr bool kIsOneOf = (std::is_same_v<Type, Listed> || ...);
+
+// Blocks pay only where decoding costs more than reloading its result. Measured on Zen 5, they are 1.1 to 1.8 times as
+// fast for codebooks, 1.1 for tables of levels with AVX2, and up to a quarter slower for the rest.
 template <class Type>
-constexpr int kSimdTokens = kIsFloat<Type> || kLanes == 16 ? ops::kMaxGemvTokens : kMostTileTokens;
+constexpr bool kDecodesOnce = kIsOneOf<Type, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S> ||
+                              (kLanes < 16 && kIsOneOf<Type, IQ4_NL, IQ4_XS, MXFP4>);
+
+// The most tokens that multiply_simd takes.
+template <class Type>
+constexpr int kSimdTokens = kDecodesOnce<Type> ? kMostTileTokens : ops::kMaxGemvTokens;
 
 template <class Type>
 void multiply_simd(const ops::Activations& input, const Tile& tile) {
   if (tile.tokens == 1) return multiply_batch<Type, 1>(input, tile);
-  if constexpr (kSimdTokens<Type> > ops::kMaxGemvTokens)
+  if constexpr (kDecodesOnce<Type>)
     if (tile.tokens > ops::kMaxGemvTokens) return multiply_blocks<Type>(input, tile);
   multiply_batch<Type, ops::kMaxGemvTokens>(input, tile);
 }
