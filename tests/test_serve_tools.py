@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from functools import partial
 
 import openai
 import pydantic
@@ -15,6 +16,7 @@ from support.served import HI, Served
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Looks it up.", "parameters": CITY}}]
+STRICT_TOOLS = [{**TOOLS[0], "function": TOOLS[0]["function"] | {"strict": True}}]
 
 
 class Place(pydantic.BaseModel):
@@ -43,8 +45,7 @@ def streamed(served, messages, **options):
 def test_a_tool_loop_whole_and_streamed(serve, family):
     served, script = serve(family)
     answer = {"qwen3.5": "</think>Foggy.", "gpt-oss": "<|channel|>final<|message|>Foggy."}.get(family, "Foggy.")
-    strict = [{**TOOLS[0], "function": TOOLS[0]["function"] | {"strict": True}}]
-    for ask, tools in ((served.chat, TOOLS), (lambda *given, **options: streamed(served, *given, **options), strict)):
+    for ask, tools in ((served.chat, TOOLS), (partial(streamed, served), STRICT_TOOLS)):
         script.say(CALLS[family], answer)
         first = ask(HI, tools=tools)
         message = first.choices[0].message
@@ -62,10 +63,7 @@ def test_parallel_calls_have_their_own_indices_and_ids(serve):
     served, script = serve("qwen3")
     script.say("Looking.\n" + CALLS["qwen3"] + "\n" + CALLS["qwen3"].replace("Oslo", "Bern"))
     openai.types.chat.ChatCompletion.model_validate((whole := served.chat(tools=TOOLS)).to_dict())
-    for reply in (
-        whole,
-        streamed(served, HI, tools=[{**TOOLS[0], "function": TOOLS[0]["function"] | {"strict": True}}]),
-    ):
+    for reply in (whole, streamed(served, HI, tools=STRICT_TOOLS)):
         message = reply.choices[0].message
         assert [json.loads(call.function.arguments)["city"] for call in message.tool_calls] == ["Oslo", "Bern"]
         assert (message.content, len({call.id for call in message.tool_calls})) == ("Looking.", 2)

@@ -188,16 +188,6 @@ STRATA_DEVICE Bits load_fields(const uint8_t* source, Bits which) {
   return words >> which * Width % 32 & ~0u >> (32 - Width);
 }
 
-// This overload takes a single lane, so that one formula can serve both.
-template <int Count, int Width>
-STRATA_DEVICE uint32_t load_fields(const uint8_t* source, int which) {
-  source += which * Width / 8;
-  if constexpr (Width <= 8) return *source >> which * Width % 8 & ((1 << Width) - 1);
-  return Width == 16 ? load<uint16_t>(source) : load<uint32_t>(source);
-}
-
-// Each half of each lane gets an entry of the table, which has one more than it needs, for wide loads to reach into.
-// `indices(lane)` gives a lane's two indices in its halves, where `lane` may be a number or a vector of them.
 #ifdef STRATA_AVX512
 template <int Entries>
 STRATA_DEVICE __m512i search_halves(const uint16_t* table, __m512i indices) {
@@ -209,9 +199,9 @@ STRATA_DEVICE __m512i search_halves(const uint16_t* table, __m512i indices) {
                                    search_halves<Entries / 2>(table + Entries / 2, indices));
 }
 
-template <int Entries, class Indices>
-STRATA_DEVICE Bits look_up_halves(const uint16_t* table, Indices indices) {
-  const Bits both = indices(kLane);
+// Each half of each lane of `both` is an index, and gets its entry. The table has one spare, for wide loads to reach.
+template <int Entries>
+STRATA_DEVICE Bits look_up_halves(const uint16_t* table, Bits both) {
   if constexpr (Entries <= 1024) return Bits(search_halves<Entries>(table, __m512i(both)));  // as measured on Zen 5
   const auto gather = [&](Bits places) { return Bits(_mm512_i32gather_epi32(__m512i(places), table, 2)); };
   return (gather(both & 0xFFFF) & 0xFFFF) | gather(both >> 16) << 16;

@@ -1,4 +1,4 @@
-// The SIMD product of quantised weights by more tokens than a decode batch has. A block of weights is decoded once into
+// The SIMD GEMM of quantised weights, for more tokens than a decode batch has. A block of weights is decoded once into
 // L1, and then serves every token. The arithmetic is the GEMV's, in its order, so a token gets the same bits from both.
 #pragma once
 

@@ -74,6 +74,9 @@ STRATA_DEVICE Bits bit_pairs(const uint8_t* bytes, int index, int word) {
   return __builtin_shuffle(pairs, kLane / 8 * 8 + kLane % 2 * 4 + word) >> kLane / 2 % 4 * 2 & 0x03030303;
 }
 
+// The i-quants store an odd scale as its half, rounded down.
+STRATA_DEVICE Floats odd_scales(Bits stored) { return to_floats(2 * stored + 1); }
+
 // decode() gives panel `index` of the 256 weights at `span`.
 template <class Type>
 struct Panels {

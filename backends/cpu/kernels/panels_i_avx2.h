@@ -169,7 +169,7 @@ struct Panels<IQ3_S> {
                                    widened_bytes(low + 16) | high_bits<1>(high, 2));
     set_signs(panel, load_runs<16>(block + 74 + 16 * index, 0), 2 * kLane);
     const Bits stored = (Bits{} + load<uint32_t>(block + 106)) >> 4 * lane_units(index) & 15;
-    panel.scale = for_each_run(repeated_half(block) * to_floats(2 * stored + 1), index);
+    panel.scale = for_each_run(repeated_half(block) * odd_scales(stored), index);
     load_entries(panel.magnitudes, kCodebookIQ3_S, [&](int i) { return indices.values[i]; });
     return panel;
   }
@@ -214,7 +214,7 @@ struct Panels<IQ1_M> {
     const Bits high = load_runs<16>(block + 32, 0);
     const StoredIndices<1> indices(widened_bytes(block + 16 * index) | high_bits<3, 4>(high, 8 * index));
     const Bits stored = (Bits{} + load<uint32_t>(block + 48 + 4 * index)) >> (kLane / 4 * 16 + kLane % 4 * 3) & 7;
-    panel.scale = IQ1_M::eighth_of_d(ExactBlock{block}) * to_floats(2 * stored + 1);
+    panel.scale = IQ1_M::eighth_of_d(ExactBlock{block}) * odd_scales(stored);
     panel.offset = -9 * panel.scale;
     load_entries(panel.codes, kRaisedIQ1<8>.data(), [&](int i) { return indices.values[i]; });
     const Bits is_up = ~shuffled_bytes(high, (kLane + 8 * index) * kEachByte);

@@ -31,11 +31,10 @@ struct alignas(sizeof(Bits)) PackedCodebook {
         codes[word][nibble] = ranked[(nibble >> word * kRankBits) % (1 << kRankBits)];
   }
 
-  // `indices(run)` gives two for a run of the block, or for a vector of runs. Entries of four weights take two calls:
-  // the first for words 0 and 2, and the second for words 1 and 3.
-  template <class Indices>
-  STRATA_DEVICE void fill(Panel& panel, int index, Indices indices, int first_word = 0) const {
-    const Bits found = look_up_halves<Entries>(entries, [&](auto lane) { return indices(lane + index * kLanes); });
+  // Each lane of `indices` has two. Entries of four weights take two calls: the first for words 0 and 2, and the second
+  // for words 1 and 3.
+  STRATA_DEVICE void fill(Panel& panel, Bits indices, int first_word = 0) const {
+    const Bits found = look_up_halves<Entries>(entries, indices);
 #pragma GCC unroll 2
     for (int half = 0; half < 2; ++half) {
       const Bits twice = pick_in_lanes(found, 0x01010000 + 2 * half * kEachByte);
@@ -54,30 +53,24 @@ constexpr PackedCodebook kPacked(Codebook, Factor, ZeroCode);
 constexpr uint32_t kEachHalf = 0x00010001;
 
 // Moves the lowest two fields of Width bits to the two halves of a lane.
-template <int Width, int Stride = Width, class Lanes>
-STRATA_DEVICE Lanes to_halves(Lanes bits) {
+template <int Width, int Stride = Width>
+STRATA_DEVICE Bits to_halves(Bits bits) {
   constexpr uint32_t kField = (1 << Width) - 1;
   return (bits & kField) | (bits << (16 - Stride) & kField << 16);
 }
 
 // Loads each run's two bytes of an array.
-template <class Run>
-STRATA_DEVICE auto two_bytes(const uint8_t* bytes, Run run) {
-  return to_halves<8>(load_fields<16, 16>(bytes, run));
-}
+STRATA_DEVICE Bits two_bytes(const uint8_t* bytes, Bits runs) { return to_halves<8>(load_fields<16, 16>(bytes, runs)); }
 
 // Loads the first and third, or the second and fourth, of each run's four bytes.
-template <class Run>
-STRATA_DEVICE auto alternate_bytes(const uint8_t* bytes, Run run, int first) {
-  return load_fields<16, 32>(bytes, run) >> 8 * first & 255 * kEachHalf;
+STRATA_DEVICE Bits alternate_bytes(const uint8_t* bytes, Bits runs, int first) {
+  return load_fields<16, 32>(bytes, runs) >> 8 * first & 255 * kEachHalf;
 }
 
 STRATA_DEVICE Bits with_even_signs(Bits sevens) {
   constexpr Table kIsOdd{0x8000008000808000, 0x0080800080000080};
   return sevens | look_up(kIsOdd, (sevens ^ sevens >> 4) & 15 * kEachHalf);
 }
-
-STRATA_DEVICE Floats odd_scales(Bits stored) { return to_floats(2 * stored + 1); }
 
 // The codes are biased to be unsigned, as the dot instructions require.
 struct SignedPanels {
@@ -86,10 +79,10 @@ struct SignedPanels {
 
   // Each half of `signs` has a byte of sign bits. Each of `indices` is passed to PackedCodebook::fill in turn.
   template <const auto& Codebook, class... Indices>
-  static STRATA_DEVICE Panel of(int index, Floats scale, Bits signs, Indices... indices) {
+  static STRATA_DEVICE Panel of(Floats scale, Bits signs, Indices... indices) {
     Panel panel;
     int call = 0;
-    (kPacked<Codebook, kZeroCode>.fill(panel, index, indices, call++), ...);
+    (kPacked<Codebook, kZeroCode>.fill(panel, indices, call++), ...);
 #pragma GCC unroll 4
     for (int word = 0; word < 4; ++word) {
       const Bytes sign = Bytes(pick_in_lanes(signs, word / 2 * 2 * kEachByte) & 0x08040201u << word % 2 * 4);
@@ -109,8 +102,9 @@ struct Panels<IQ2_XXS> : SignedPanels {
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
     const Bits rest = __builtin_shuffle(load<Bits>(block + 2 + index * sizeof(Bits)), kLane | 1);
     const Floats scale = repeated_half(block) * 0.125f * odd_scales(rest >> 28);
-    const auto indices = [&](auto run) { return to_halves<8>(load_fields<32, 16>(block + 2, run / 2 * 4 + run % 2)); };
-    return of<kCodebookIQ2_XXS>(index, scale, signs_in(rest), indices);
+    const Bits runs = kLane + index * kLanes;
+    const Bits indices = to_halves<8>(load_fields<32, 16>(block + 2, runs / 2 * 4 + runs % 2));
+    return of<kCodebookIQ2_XXS>(scale, signs_in(rest), indices);
   }
 };
 
@@ -118,9 +112,9 @@ template <>
 struct Panels<IQ2_XS> : SignedPanels {
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
     const Bits signs = with_even_signs(load<Bits>(block + 2 + index * sizeof(Bits)) >> 9 & 127 * kEachHalf);
-    const Bits stored = load_fields<16, 4>(block + 66, kLane + index * kLanes);
-    const auto indices = [&](auto run) { return load_fields<16, 32>(block + 2, run) & 511 * kEachHalf; };
-    return of<kCodebookIQ2_XS>(index, repeated_half(block) * 0.125f * odd_scales(stored), signs, indices);
+    const Bits runs = kLane + index * kLanes, stored = load_fields<16, 4>(block + 66, runs);
+    const Bits indices = load_fields<16, 32>(block + 2, runs) & 511 * kEachHalf;
+    return of<kCodebookIQ2_XS>(repeated_half(block) * 0.125f * odd_scales(stored), signs, indices);
   }
 };
 
@@ -129,10 +123,8 @@ struct Panels<IQ2_S> : SignedPanels {
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
     const Bits runs = kLane + index * kLanes;
     const Floats scale = repeated_half(block) * 0.125f * odd_scales(load_fields<16, 4>(block + 74, runs));
-    const auto indices = [&](auto run) {
-      return two_bytes(block + 2, run) | to_halves<2>(load_fields<16, 4>(block + 66, run)) << 8;
-    };
-    return of<kCodebookIQ2_S>(index, scale, two_bytes(block + 34, runs), indices);
+    const Bits indices = two_bytes(block + 2, runs) | to_halves<2>(load_fields<16, 4>(block + 66, runs)) << 8;
+    return of<kCodebookIQ2_S>(scale, two_bytes(block + 34, runs), indices);
   }
 };
 
@@ -141,8 +133,8 @@ struct Panels<IQ3_XXS> : SignedPanels {
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
     const Bits rest = load_fields<8, 32>(block + 66, kLane / 2 + index * kPanelUnits);
     const Floats scale = repeated_half(block) * 0.25f * odd_scales(rest >> 28);
-    const auto indices = [&](int first) { return [=](auto run) { return alternate_bytes(block + 2, run, first); }; };
-    return of<kCodebookIQ3_XXS>(index, scale, signs_in(rest), indices(0), indices(1));
+    const auto indices = [&](int first) { return alternate_bytes(block + 2, kLane + index * kLanes, first); };
+    return of<kCodebookIQ3_XXS>(scale, signs_in(rest), indices(0), indices(1));
   }
 };
 
@@ -152,12 +144,10 @@ struct Panels<IQ3_S> : SignedPanels {
     const Bits runs = kLane + index * kLanes;
     const Floats scale = repeated_half(block) * odd_scales(load_fields<8, 4>(block + 106, runs / 2));
     const auto indices = [&](int first) {
-      return [=](auto run) {
-        return alternate_bytes(block + 2, run, first) | to_halves<1, 2>(load_fields<16, 4>(block + 66, run) >> first)
-                                                            << 8;
-      };
+      const Bits high = to_halves<1, 2>(load_fields<16, 4>(block + 66, runs) >> first);
+      return alternate_bytes(block + 2, runs, first) | high << 8;
     };
-    return of<kCodebookIQ3_S>(index, scale, two_bytes(block + 74, runs), indices(0), indices(1));
+    return of<kCodebookIQ3_S>(scale, two_bytes(block + 74, runs), indices(0), indices(1));
   }
 };
 
@@ -167,12 +157,9 @@ struct Panels<IQ1_S> {
   static constexpr bool kOffset = true;
 
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
-    const auto rest_of = [&](auto run) { return load_fields<8, 16>(block + 34, run / 2); };
+    const Bits runs = kLane + index * kLanes, rest = load_fields<8, 16>(block + 34, runs / 2);
     Panel panel;
-    kPacked<kCodebookIQ1_S, 1>.fill(panel, index, [&](auto run) {
-      return two_bytes(block + 2, run) | to_halves<3>(rest_of(run) >> run % 2 * 6) << 8;
-    });
-    const Bits rest = rest_of(kLane + index * kLanes);
+    kPacked<kCodebookIQ1_S, 1>.fill(panel, two_bytes(block + 2, runs) | to_halves<3>(rest >> runs % 2 * 6) << 8);
     panel.scale = repeated_half(block) * odd_scales(rest >> 12 & 7);
     panel.offset = panel.scale * (rest < 0x8000 ? repeated(-0.875f) : repeated(-1.125f));
     return panel;
@@ -187,9 +174,7 @@ struct Panels<IQ1_M> {
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
     const Bits runs = kLane + index * kLanes, high = load_fields<16, 8>(block + 32, runs);
     Panel panel;
-    kPacked<kCodebookIQ1_S, 8, 8>.fill(panel, index, [&](auto run) {
-      return two_bytes(block, run) | to_halves<3, 4>(load_fields<16, 8>(block + 32, run)) << 8;
-    });
+    kPacked<kCodebookIQ1_S, 8, 8>.fill(panel, two_bytes(block, runs) | to_halves<3, 4>(high) << 8);
 #pragma GCC unroll 4
     for (int word = 0; word < 4; ++word)
       panel.codes[word] |= (high & 8 << word / 2 * 4) == 0 ? Bits{} + 2 * kEachByte : Bits{};
