@@ -7,6 +7,7 @@ import argparse
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from strata_core import ops
 from strata_core.ops.composite import Attention
 from strata_core.runtime.backend import Backend
 from strata_core.runtime.lowering import lower
+from strata_core.runtime.paged_kv import paged_kv
 from strata_core.runtime.registry import open_backend
 from strata_cpu.probe import usable_cores
 
@@ -41,8 +43,7 @@ def our_attention(
         scratch = memory.allocate(4 * TOKENS_AT_ONCE * heads * ops.ATTENTION_SPLITS * (size + 4), "scratch")
         operations: list[ops.Operation] = []
         for _ in range(layers):
-            keys, values = (ops.KvTensor(memory.place(part, "KV cache")) for part in kv)
-            cache = ops.KvCache(keys, values, kv_heads, size, depth)
+            cache = paged_kv(partial(memory.place, purpose="KV cache"), kv)
             attend = ops.DecodeAttention(qkv, cache, position, scratch, out, size**-0.5, 0, tokens, heads)
             operations += lower(backend, Attention(attend, None, TOKENS_AT_ONCE, False))
         yield backend.record(operations).run

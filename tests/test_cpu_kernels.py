@@ -187,11 +187,14 @@ def test_values_are_stored_as_the_nearest_float16(arena):
     beyond = np.resize(np.float32([1e9, -np.inf, np.nan, 1e-30]), 256)
     values = np.hstack([exact, -ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), beyond]).reshape(-1, 256)
     tokens, qkv = len(values), np.stack([np.zeros_like(values)] * 2 + [values], axis=1)
-    memory = ops.KvCache(*(ops.KvTensor(arena.empty(tokens, 256, dtype=np.float16)) for _ in range(2)), 1, 256, tokens)
+    pages = arena.empty(-(-tokens // ops.PAGE_TOKENS), 2, ops.PAGE_TOKENS, 256, dtype=np.float16)
+    table = arena.put(pages.address + pages.row_bytes * np.arange(pages.rows), np.uint64)
+    memory = ops.KvCache(table, 1, 1, 256, tokens)
     position, turns = arena.put([0], np.int32), arena.put(np.zeros_like(values))
     arena.run(ops.Rope(arena.put(qkv, np.float32), memory, position, turns, 0, 0, 0.0, False, tokens, 1))
     with np.errstate(over="ignore"):
-        assert np.array_equal(arena.get(memory.values.elements), values.astype(np.float16), equal_nan=True)
+        stored = arena.get(pages)[:, 1].reshape(-1, 256)[:tokens]
+        assert np.array_equal(stored, values.astype(np.float16), equal_nan=True)
 
 
 def test_the_number_of_threads_changes_no_bit(tmp_path, monkeypatch, rng):

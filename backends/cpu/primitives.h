@@ -27,6 +27,8 @@ STRATA_DEVICE void store(void* target, T value) {
   std::memcpy(target, &value, sizeof value);
 }
 
+STRATA_DEVICE uint8_t* global_pointer(uint64_t address) { return reinterpret_cast<uint8_t*>(address); }
+
 STRATA_DEVICE float from_bits(uint32_t bits) { return load<float>(&bits); }
 STRATA_DEVICE uint32_t to_bits(float value) { return load<uint32_t>(&value); }
 

@@ -56,6 +56,11 @@ STRATA_DEVICE float logarithm(float x) { return __builtin_logf(x); }
 STRATA_DEVICE float square_root(float x) { return __builtin_sqrtf(x); }
 STRATA_DEVICE int round_to_int(float x) { return int(__builtin_rintf(x)); }
 
+// A load through a pointer of no known address space would be a flat one, which every wait for the LDS also waits for.
+STRATA_DEVICE uint8_t* global_pointer(uint64_t address) {
+  return (uint8_t*)reinterpret_cast<__attribute__((address_space(1))) uint8_t*>(address);
+}
+
 STRATA_DEVICE void signal_host(uint32_t* word, uint32_t value) {
   __hip_atomic_store(word, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM);
 }

@@ -41,6 +41,10 @@ STRATA_DEVICE float logarithm(float x) { return sycl::log(x); }
 STRATA_DEVICE float square_root(float x) { return sycl::sqrt(x); }
 STRATA_DEVICE int round_to_int(float x) { return int(sycl::rint(x)); }
 
+STRATA_DEVICE uint8_t* global_pointer(uint64_t address) {
+  return (uint8_t*)reinterpret_cast<__attribute__((opencl_global)) uint8_t*>(address);
+}
+
 using SharedWord = sycl::atomic_ref<uint32_t, sycl::memory_order::acq_rel, sycl::memory_scope::system,
                                     sycl::access::address_space::global_space>;
 STRATA_DEVICE void signal_host(uint32_t* word, uint32_t value) { SharedWord(*word).store(value); }

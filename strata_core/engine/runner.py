@@ -32,6 +32,8 @@ class ModelRunner:
             for first in range(0, self.capacity, _POSITIONS_AT_ONCE) if rows else ():
                 positions = range(first, min(first + _POSITIONS_AT_ONCE, self.capacity))
                 backend.memory.upload(table[first:], rows(positions))  # type: ignore[misc]
+        for table, pages in memory.cache.pages.items():
+            backend.memory.upload(table, pages.address + pages.row_bytes * np.arange(pages.shape[0], dtype=np.uint64))
         experts = None
         if cache := memory.expert_cache:
             top_k = cache.experts.top_k

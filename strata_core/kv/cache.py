@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from strata_core import ops
-from strata_core.ops.tensor import NULL, Tensor
+from strata_core.ops.tensor import Tensor
 from strata_core.util.errors import InputError
 
 
@@ -24,6 +24,7 @@ class SequenceCache:
         self.capacity, self._is_int8 = capacity, kv_type == "int8"
         self.entries: dict[Hashable, Entry] = {}
         self.states: dict[Hashable, Tensor] = {}
+        self.pages: dict[Tensor, Tensor] = {}  # by page table
 
     def tensor(
         self,
@@ -47,11 +48,9 @@ class SequenceCache:
             raise InputError(
                 f"kv int8 needs heads of a multiple of {ops.ACTIVATION_BLOCK}, and this model's are {head_size}"
             )
-        count = kv_heads * self.capacity * head_size
-        nbytes, scale_bytes = (count, 2 * count // ops.ACTIVATION_BLOCK) if self._is_int8 else (2 * count, 0)
+        shape = -(-self.capacity // ops.PAGE_TOKENS), kv_heads
         purpose = f"keys and values for {self.capacity:,} tokens"
-        whole = self.tensor(key, purpose, (2 * (nbytes + scale_bytes),), np.uint8)
-        # The elements of both come first, since they must be 16-byte aligned and the scales need not.
-        elements, scales = whole.view(2, nbytes), whole[2 * nbytes :].view(2, scale_bytes)
-        keys, values = (ops.KvTensor(elements[half], scales[half] if scale_bytes else NULL) for half in range(2))
-        return ops.KvCache(keys, values, kv_heads, head_size, self.capacity)
+        pages = self.tensor(key, purpose, (shape[0] * kv_heads, ops.page_bytes(head_size, self._is_int8)), np.uint8)
+        table = self.tensor((key, "table"), purpose, shape, np.uint64)
+        self.pages[table] = pages
+        return ops.KvCache(table, kv_heads, kv_heads, head_size, self.capacity, self._is_int8)

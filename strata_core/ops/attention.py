@@ -1,30 +1,45 @@
 """The KV cache, RoPE, attention, and sparse attention's indexer."""
 
-from strata_core.ops.common import Activations, Bytes, Counters, Floats, Halves, Ints, Operation, Size, record
+from strata_core.ops.common import (
+    ACTIVATION_BLOCK,
+    Activations,
+    Addresses,
+    Counters,
+    Floats,
+    Halves,
+    Ints,
+    Operation,
+    Size,
+    record,
+)
 from strata_core.ops.tensor import NULL
 
 MAX_HEAD_SIZE = 256
 TILE_HEAD_SIZES = (64, 128, 256)  # those that FlashAttention takes
 ATTENTION_SPLITS = 64  # most parts that one token's context is cut into
-
-
-@record
-class KvTensor:
-    """Keys or values, [kv_heads, capacity, head_size]."""
-
-    elements: Bytes  # float16, or int8 if there are scales
-    scales: Halves = NULL  # one for each ACTIVATION_BLOCK of elements, which must divide the head
+PAGE_TOKENS = 64  # the positions in a page of the KV cache
 
 
 @record
 class KvCache:
-    """One layer's KV cache."""
+    """One layer's KV cache. A page has one head's keys and then its values, [2, PAGE_TOKENS, head_size].
 
-    keys: KvTensor
-    values: KvTensor
+    They are float16, or int8 followed by a float16 scale for each ACTIVATION_BLOCK. A page is aligned to 16 bytes and
+    may lie anywhere on the device. A kernel reads only the pages that hold a position which some token attends to.
+    """
+
+    pages: Addresses  # [capacity / PAGE_TOKENS rounded up, kv_heads]: the page table
+    stride: Size  # of the table's rows
     kv_heads: int
-    head_size: int  # a multiple of 8, up to MAX_HEAD_SIZE
+    head_size: int  # a multiple of 8, and for int8 of ACTIVATION_BLOCK, up to MAX_HEAD_SIZE
     capacity: int
+    is_int8: bool = False
+
+
+def page_bytes(head_size: int, is_int8: bool) -> int:
+    """Returns the size of a page of the KV cache."""
+    elements = 2 * PAGE_TOKENS * head_size
+    return elements + 2 * elements // ACTIVATION_BLOCK if is_int8 else 2 * elements
 
 
 @record

@@ -16,6 +16,7 @@ Halves = Annotated[Tensor, "uint16_t*"]
 Ints = Annotated[Tensor, "int32_t*"]
 Counters = Annotated[Tensor, "uint32_t*"]
 Totals = Annotated[Tensor, "uint64_t*"]
+Addresses = Annotated[Tensor, "uint64_t*"]
 Floats = Annotated[Tensor, "float*"]
 
 MAX_GEMV_TOKENS = 8  # the tokens that share one read of a weight

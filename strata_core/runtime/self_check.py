@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from strata_core.ops.tensor import NULL
 from strata_core.runtime.backend import PORTABLE, Backend
 from strata_core.runtime.builder import UNTYPED
 from strata_core.runtime.lowering import matmul_kernels
+from strata_core.runtime.paged_kv import paged_kv
 from strata_core.util.errors import BackendError
 from strata_core.util.writing import published
 from strata_core.weights.reference import dequantise, random_blocks
@@ -60,15 +62,15 @@ def matmul_error(backend: Backend, kind: QuantType, implementation: str | None =
 def attention_error(backend: Backend) -> float:
     """Returns the same for flash attention, which covers what GEMM does not: tiles of float16, and transposed ones."""
     rng, memory, tokens, errors = np.random.default_rng(0), backend.memory, 37, []
+    place = partial(memory.place, purpose="a check")
     for size in ops.TILE_HEAD_SIZES:
         qkv = rng.standard_normal((tokens, 3, size)).astype(np.float16)
         queries, keys, values = qkv.astype(np.float64).swapaxes(0, 1)
         weights = np.tril(np.exp(queries @ keys.T / size**0.5))
         expected = weights / weights.sum(axis=1, keepdims=True) @ values
-        arrays = qkv.astype(np.float32), qkv[:, 1].copy(), qkv[:, 2].copy(), np.zeros(1, np.int32)
         with memory.temporary():
-            source, *stored, position = (memory.place(array, "a check") for array in arrays)
-            kv = ops.KvCache(ops.KvTensor(stored[0]), ops.KvTensor(stored[1]), 1, size, tokens)
+            source, position = place(qkv.astype(np.float32)), place(np.zeros(1, np.int32))
+            kv = paged_kv(place, qkv.swapaxes(0, 1)[1:, None])
             out = memory.activations(tokens, size, "a check")
             attend = ops.DecodeAttention(source, kv, position, NULL, out, size**-0.5, 0, tokens, 1)
             backend.record([ops.FlashAttention(attend)]).run()

@@ -8,6 +8,7 @@ import pytest
 
 from strata_core import ops
 from strata_core.ops.tensor import NULL
+from strata_core.runtime.paged_kv import paged_kv
 from support.arena import relative_error
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
@@ -72,12 +73,13 @@ class Case:
         totals = weights.sum(axis=-1, keepdims=True) + self.has_sinks * np.exp(self.sinks)[:, None]
         return np.einsum("thp,hpd->thd", weights / totals, values).reshape(self.tokens, -1)
 
-    def stored(self, arena, past):
+    def stored(self, arena):
         if not self.in_8_bits:
-            return ops.KvTensor(arena.put(past))
-        blocks = gguf.quantize(np.nan_to_num(past).astype(np.float32), Q8_0).reshape(*past.shape[:2], -1, 34)
-        blocks[:, self.position :] = 0xFF
-        return ops.KvTensor(arena.put(blocks[..., 2:]), arena.put(blocks[..., :2]))
+            return paged_kv(arena.put, self.past)
+        blocks = gguf.quantize(np.nan_to_num(self.past).astype(np.float32), Q8_0).reshape(*self.past.shape[:3], -1, 34)
+        blocks[:, :, self.position :] = 0xFF
+        scales = blocks[..., :2].reshape(*self.past.shape[:3], -1).view(np.float16)
+        return paged_kv(arena.put, blocks[..., 2:].reshape(self.past.shape), scales)
 
     def select(self, arena, position, start, first, count):
         if not self.most_groups:
@@ -90,7 +92,7 @@ class Case:
 
     def run(self, arena, step, at_once=8, wrap=lambda attend: attend):
         """`step` tokens to a Rope, and up to `at_once` of them to a DecodeAttention."""
-        memory = ops.KvCache(*(self.stored(arena, past) for past in self.past), self.kv_heads, self.size, self.capacity)
+        memory = self.stored(arena)
         turns = arena.put(np.stack([np.cos(self.angles), np.sin(self.angles)], axis=-1), np.float32)
         gains = [arena.put(gain) if self.gains else NULL for gain in self.gain]
         sinks = arena.put(self.sinks) if self.has_sinks else NULL

@@ -115,9 +115,9 @@ struct DecodeAttentionKernel {
     uint8_t* const values = keys + kTilePositions * key_row_bytes(size);
     for (int run = first * runs + item.thread(); run < last * runs; run += item.threads()) {
       const int row = run / runs;
-      const size_t at = (size_t(kv_head) * op.kv.capacity + mask.position(start + row)) * size + run % runs * 8;
-      stage_run(item, op.kv.keys, at, keys + 16 * (run + row));
-      stage_run(item, op.kv.values, at, values + 16 * run);
+      const int position = mask.position(start + row), at = run % runs * 8;
+      stage_elements(item, KvRow(op.kv, kv_head, false, position), op.kv.is_int8, at, keys + 16 * (run + row));
+      stage_elements(item, KvRow(op.kv, kv_head, true, position), op.kv.is_int8, at, values + 16 * run);
     }
   }
 

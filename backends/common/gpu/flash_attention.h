@@ -52,25 +52,13 @@ struct FlashAttentionKernel {
   }
 
   // Copies a KV tile to shared memory. Rows past the end are zeroed, as a weight of zero would not cancel a stale NaN.
-  STRATA_DEVICE void stage_rows(Item item, const ops::KvTensor& stored, Rows& rows, int start, int count) const {
-    const size_t origin = (size_t(item.block_y()) * op.kv.capacity + start) * Size;
-    if (count >= kPositions && !stored.scales) {  // the usual case: constant offsets from one address
-      constexpr int kRowsAtOnce = kMaxThreads / kRuns;
-      const uint32_t row = uint32_t(item.thread()) / kRuns;
-      uint16_t* const target = &rows[row][uint32_t(item.thread()) % kRuns * 8];
-      const uint8_t* const source = stored.elements + 2 * origin + 16 * uint32_t(item.thread());
-#pragma unroll
-      for (int first = 0; first < kPositions; first += kRowsAtOnce)
-        if ((kMaxThreads % kRuns == 0 || row < kRowsAtOnce) &&
-            (first + kRowsAtOnce <= kPositions || first + row < kPositions))
-          item.stage(target + first * kLine, source + 2 * first * Size);
-      return;
-    }
+  STRATA_DEVICE void stage_rows(Item item, bool is_value, Rows& rows, int start, int count) const {
+    const KvRow first(op.kv, item.block_y(), is_value, start);
 #pragma unroll 2
     for (uint32_t i = item.thread(); i < kPositions * kRuns; i += kMaxThreads) {
       uint16_t* const run = &rows[i / kRuns][i % kRuns * 8];
       if (int(i / kRuns) < count)
-        stage_run(item, stored, origin + 8 * i, run);
+        stage_elements(item, first, op.kv.is_int8, 8 * i, run);
       else
         as<Words<4>>(run) = {};
     }
@@ -158,14 +146,14 @@ struct FlashAttentionKernel {
       uint32_t wanted = 0;
       for (int token = first_token; token <= last_token && !wanted; ++token) wanted = selected(origin, token, start);
       if (!wanted) continue;
-      stage_rows(item, op.kv.keys, local.kv[0], start, length - start);
-      if constexpr (!kSharesKvTile) stage_rows(item, op.kv.values, values, start, length - start);
+      stage_rows(item, false, local.kv[0], start, length - start);
+      if constexpr (!kSharesKvTile) stage_rows(item, true, values, start, length - start);
       const uint32_t seen =
           bits_between(own_length - window - start, own_length - start) & selected(origin, own_token, start);
       item.await_staged();
       item.barrier();
       score(item, local, exchange);
-      if constexpr (kSharesKvTile) item.barrier(), stage_rows(item, op.kv.values, values, start, length - start);
+      if constexpr (kSharesKvTile) item.barrier(), stage_rows(item, true, values, start, length - start);
       online_softmax(item, exchange, seen, top, total);
 #pragma unroll
       for (auto& tile : sums) Tile::for_each(item, tile, [&](float& sum, int q, int) { sum *= factors[q]; });

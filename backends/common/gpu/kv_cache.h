@@ -2,27 +2,32 @@
 #pragma once
 
 #include "gpu/activations.h"
+#include "portable/kv_pages.h"
 
 namespace strata {
 
-// Copies eight elements of `stored`, from index `at` on, to shared memory as float16.
-STRATA_DEVICE void stage_run(Item item, const ops::KvTensor& stored, size_t at, void* local) {
-  if (!stored.scales) return item.stage(local, stored.elements + 2 * at);
-  const auto codes = as<Words<2>>(stored.elements + at);
-  const float scale = from_half(stored.scales[at / ops::kActivationBlock]);
-  const auto value = [&](int i) { return scale * float(int8_t(codes[i / 4] >> i % 4 * 8)); };
-  Words<4> run;
+// Returns eight int8 codes as float16.
+STRATA_DEVICE Words<4> dequantise_codes(uint32_t low, uint32_t high, float scale) {
+  const auto value = [&](int i) { return scale * float(int8_t((i < 4 ? low : high) >> i % 4 * 8)); };
+  Words<4> halves;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) run.word[i] = to_halves(value(2 * i), value(2 * i + 1));
-  as<Words<4>>(local) = run;
+  for (int i = 0; i < 4; ++i) halves.word[i] = to_halves(value(2 * i), value(2 * i + 1));
+  return halves;
+}
+
+// Copies eight elements of a row, from index `at` on, to shared memory as float16.
+STRATA_DEVICE void stage_elements(Item item, KvRow row, bool is_int8, int at, void* local) {
+  if (!is_int8) return item.stage(local, row.elements + 2 * at);
+  const auto codes = as<Words<2>>(row.elements + at);
+  as<Words<4>>(local) = dequantise_codes(codes[0], codes[1], from_half(row.scales[at / ops::kActivationBlock]));
 }
 
 // Eight neighbouring lanes quantise one block to int8 and store it. The whole warp must call.
-STRATA_DEVICE void store_codes(Item item, const ops::KvTensor& stored, size_t at, const Quad& values, bool active) {
+STRATA_DEVICE void store_codes(Item item, KvRow row, int at, const Quad& values, bool active) {
   const QuadCodes quad = quantise_quad(item, values);
   if (!active) return;
-  as<uint32_t>(stored.elements + at) = quad.codes;
-  if (at % ops::kActivationBlock == 0) stored.scales[at / ops::kActivationBlock] = to_half(quad.scale);
+  as<uint32_t>(row.elements + at) = quad.codes;
+  if (at % ops::kActivationBlock == 0) row.scales[at / ops::kActivationBlock] = to_half(quad.scale);
 }
 
 }  // namespace strata

@@ -45,6 +45,8 @@ struct RopeKernel {
       norm_weights[i] = pair < pairs && norm_weight ? load(norm_weight, pair) : Pair{1, 1};
       x[i] = pair < pairs && op.biases ? load(op.biases + head * size, pair) : Pair{};
     }
+    const bool is_stored = pairs && !is_query;
+    const KvRow stored(kv, is_stored ? (head - op.heads) % kv.kv_heads : 0, is_value, position);
     item.await_previous_kernel();
 
     float* const row = op.qkv + (size_t(token) * all_heads + head) * size;
@@ -60,9 +62,6 @@ struct RopeKernel {
     squares = sum_lanes(item, squares);
     const float inverse = norm_weight ? 1 / square_root(squares / float(size) + op.epsilon) : 1;
 
-    const int kv_head = head - op.heads - (is_value ? kv.kv_heads : 0);
-    const int64_t stored_at = (int64_t(kv_head) * kv.capacity + position) * size;
-    const ops::KvTensor stored = is_value ? kv.values : kv.keys;
     float* const unrounded = &as<float>(item.local_memory()) + item.thread() / kSubgroup * size;
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
@@ -73,26 +72,26 @@ struct RopeKernel {
       const Pair rotated{multiply_add(a, cosine, -b * sine), multiply_add(a, sine, b * cosine)};
       if (is_query) {
         row[first] = rotated.first, row[second] = rotated.second;
-      } else if (stored.scales) {
+      } else if (kv.is_int8) {
         unrounded[first] = rotated.first, unrounded[second] = rotated.second;
       } else {
-        uint16_t* const halves = &as<uint16_t>(stored.elements) + stored_at;
+        uint16_t* const halves = &as<uint16_t>(stored.elements);
         halves[first] = to_half(rotated.first), halves[second] = to_half(rotated.second);
       }
     }
 
-    if (!stored.scales) return;
+    if (!kv.is_int8) return;
     item.subgroup_barrier();
     for (int first = 0; first < size; first += 4 * kSubgroup) {
       const int at = first + 4 * lane;
-      const bool active = pairs && !is_query && at < size;
-      store_codes(item, stored, stored_at + at, active ? as<Quad>(unrounded + at) : Quad{}, active);
+      const bool active = is_stored && at < size;
+      store_codes(item, stored, at, active ? as<Quad>(unrounded + at) : Quad{}, active);
     }
   }
 
   static void enqueue(Queue& queue, const ops::Rope& op) {
     const int blocks = divide_up(op.heads + 2 * op.kv.kv_heads, kHeadsInBlock);
-    launch(queue, {blocks, op.tokens, kMaxThreads, op.kv.keys.scales ? kHeadsInBlock * op.kv.head_size * 4 : 0},
+    launch(queue, {blocks, op.tokens, kMaxThreads, op.kv.is_int8 ? kHeadsInBlock * op.kv.head_size * 4 : 0},
            RopeKernel{op});
   }
 };

@@ -67,7 +67,7 @@ void attend(const ops::DecodeAttention& op, const Context* contexts, int kv_head
     std::transform(indices, indices + count, seen, in_tile);
     int positions[kKvTile];  // where the tile reaches outside the split, the nearest position inside is repeated
     for (int p = 0; p < kKvTile; ++p) positions[p] = latest.position(std::clamp(first + p, start, end - 1));
-    const Tile keys(kv, kv.keys, kv_head, positions), values(kv, kv.values, kv_head, positions);
+    const Tile keys(kv, kv_head, false, positions), values(kv, kv_head, true, positions);
     softmax.add(keys, values, in_tile({start, end}), seen);
   }
   for (int q = 0; q < count; ++q)
@@ -120,7 +120,7 @@ inline void decode_attention(Queue& queue, const ops::DecodeAttention& op) {
   int64_t scores = 0;
   for (const Context& context : contexts) scores += int64_t(context.mask.length) * gqa_ratio;
   const int64_t count = tasks.size(), task_bytes = scores * size * sizeof(float) / count;
-  const auto run = op.kv.keys.scales ? attend<KvTile<true>> : attend<KvTile<false>>;
+  const auto run = op.kv.is_int8 ? attend<KvTile<true>> : attend<KvTile<false>>;
   for_each_item(queue, kv_heads * count, task_bytes,
                 [&](int64_t item) { run(op, contexts.data(), item / count, tasks[item % count]); });
 

@@ -3,11 +3,11 @@
 
 #include "kernels/float_gemm.h"
 #include "kernels/parallel_for.h"
-#include "operations.h"
+#include "portable/kv_pages.h"
 
 namespace strata {
 
-constexpr int kKvTile = 64;
+constexpr int kKvTile = ops::kPageTokens;
 
 // Transposes the 8 by 8 matrix of 16-bit words that each 16-byte segment of the vectors forms.
 STRATA_DEVICE void transpose_words(Bits (&rows)[8]) {
@@ -25,13 +25,14 @@ STRATA_DEVICE void transpose_words(Bits (&rows)[8]) {
 template <bool HasScales>
 class KvTile {
  public:
-  KvTile(const ops::KvCache& kv, const ops::KvTensor& stored, int64_t kv_head, const int (&positions)[kKvTile])
-      : size_(kv.head_size) {
+  KvTile(const ops::KvCache& kv, int kv_head, bool is_value, const int (&positions)[kKvTile]) : size_(kv.head_size) {
     for (int p = 0; p < kKvTile; ++p) {
-      const uint64_t start = (kv_head * kv.capacity + positions[p]) * size_;
-      elements_[p] = stored.elements + start * kBytes;
-      if constexpr (HasScales) scales_[p] = stored.scales + start / ops::kActivationBlock;
+      const KvRow row(page_of(kv, kv_head, positions[p]), size_, HasScales, is_value, positions[p]);
+      elements_[p] = row.elements;
+      if constexpr (HasScales) scales_[p] = row.scales;
     }
+    const int next = std::min(positions[0] + kKvTile, kv.capacity - 1);  // a prefetch does no harm if it has no page
+    to_next_tile_ = uintptr_t(page_of(kv, kv_head, next)) - uintptr_t(page_of(kv, kv_head, positions[0]));
   }
 
   // Lanes past the head's end are zero.
@@ -87,7 +88,7 @@ class KvTile {
   static constexpr int kBytes = HasScales ? 1 : 2;
 
   STRATA_DEVICE void prefetch_ahead(const uint8_t* place) const {
-    __builtin_prefetch(place + kKvTile * size_ * kBytes);
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(place) + to_next_tile_));
   }
   STRATA_DEVICE const uint8_t* scale(int64_t p, uint32_t element) const {
     return reinterpret_cast<const uint8_t*>(scales_[p] + element / ops::kActivationBlock);
@@ -100,6 +101,7 @@ class KvTile {
   }
 
   int size_;
+  uintptr_t to_next_tile_;
   const uint8_t* elements_[kKvTile];
   const uint16_t* scales_[kKvTile];
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/rows.h"
+#include "portable/kv_pages.h"
 
 namespace strata {
 
@@ -22,16 +23,15 @@ inline void rope_head(const ops::Rope& op, float* __restrict x, const float* nor
     for (int i = 0; i < pairs; ++i) rotate_pair(i, x[i], x[pairs + i]);
 }
 
-inline void store_head(const ops::KvTensor& stored, int64_t at, const float* head, int size) {
-  if (!stored.scales) {
-    for (int i = 0; i < size; ++i) reinterpret_cast<uint16_t*>(stored.elements)[at + i] = to_half(head[i]);
+inline void store_head(const ops::KvCache& kv, KvRow row, const float* head) {
+  if (!kv.is_int8) {
+    for (int i = 0; i < kv.head_size; ++i) reinterpret_cast<uint16_t*>(row.elements)[i] = to_half(head[i]);
     return;
   }
-  for (int first = 0; first < size; first += ops::kActivationBlock) {
+  for (int first = 0; first < kv.head_size; first += ops::kActivationBlock) {
     const auto [scale, inverse] = block_scale(head + first);
-    for (int i = first; i < first + ops::kActivationBlock; ++i)
-      stored.elements[at + i] = round_to_int(head[i] * inverse);
-    stored.scales[(at + first) / ops::kActivationBlock] = to_half(scale);
+    for (int i = first; i < first + ops::kActivationBlock; ++i) row.elements[i] = round_to_int(head[i] * inverse);
+    row.scales[first / ops::kActivationBlock] = to_half(scale);
   }
 }
 
@@ -49,9 +49,8 @@ inline void rope(Queue& queue, const ops::Rope& op) {
       float key[ops::kMaxHeadSize];
       std::copy_n(given, size, key);
       rope_head(op, key, op.key_norm, cos_sin);
-      const int64_t at = (head * kv.capacity + position) * size;
-      store_head(kv.keys, at, key, size);
-      store_head(kv.values, at, value, size);
+      store_head(kv, KvRow(kv, head, false, position), key);
+      store_head(kv, KvRow(kv, head, true, position), value);
     }
   });
 }

@@ -1,0 +1,28 @@
+// Where a position's key and value lie in the paged KV cache. ops::KvCache gives a page's layout.
+#pragma once
+
+#include "operations.h"
+#include "primitives.h"
+
+namespace strata {
+
+// Returns the page that holds a position of a KV head.
+STRATA_DEVICE uint8_t* page_of(const ops::KvCache& kv, int kv_head, uint32_t position) {
+  return global_pointer(kv.pages[size_t(position / ops::kPageTokens) * kv.stride + kv_head]);
+}
+
+// One key or one value. The rows of later positions in its page follow it, and so do their scales.
+struct KvRow {
+  uint8_t* elements;
+  uint16_t* scales;  // of int8 elements
+
+  STRATA_DEVICE KvRow(uint8_t* page, int size, bool is_int8, bool is_value, uint32_t position) {
+    const uint32_t first = (is_value * ops::kPageTokens + position % ops::kPageTokens) * size;
+    elements = page + (is_int8 ? first : 2 * first);
+    scales = reinterpret_cast<uint16_t*>(page + 2 * ops::kPageTokens * size) + first / ops::kActivationBlock;
+  }
+  STRATA_DEVICE KvRow(const ops::KvCache& kv, int kv_head, bool is_value, uint32_t position)
+      : KvRow(page_of(kv, kv_head, position), kv.head_size, kv.is_int8, is_value, position) {}
+};
+
+}  // namespace strata
