@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from products import ROTATED_BYTES, median_seconds
 
 from strata_core import ops
-from strata_core.ops.composite import Attention
+from strata_core.ops.composite import Attention, attention_partials
 from strata_core.runtime.backend import Backend
 from strata_core.runtime.lowering import lower
 from strata_core.runtime.paged_kv import paged_kv
@@ -26,7 +26,6 @@ from strata_cpu.probe import usable_cores
 
 SHAPES = {"Granite": (16, 8, 64), "Qwen3-30B-A3B": (32, 4, 128)}  # heads, KV heads, and their size
 CHUNK = 512  # llama.cpp's default
-TOKENS_AT_ONCE = 32  # as in nn/attention.py
 
 
 @contextmanager
@@ -40,12 +39,12 @@ def our_attention(
             memory.place(np.array([depth - tokens], np.int32), "input"),
             memory.activations(tokens, heads * size, "output"),
         )
-        scratch = memory.allocate(4 * TOKENS_AT_ONCE * heads * ops.ATTENTION_SPLITS * (size + 4), "scratch")
+        scratch = memory.empty((attention_partials(tokens, False), heads, size + 4), np.float32, "scratch")
         operations: list[ops.Operation] = []
         for _ in range(layers):
             cache = paged_kv(partial(memory.place, purpose="KV cache"), kv)
             attend = ops.DecodeAttention(qkv, cache, position, scratch, out, size**-0.5, 0, tokens, heads)
-            operations += lower(backend, Attention(attend, None, TOKENS_AT_ONCE, False))
+            operations += lower(backend, Attention(attend, None, False, tokens > 1))
         yield backend.record(operations).run
 
 

@@ -13,6 +13,15 @@ namespace strata {
 
 constexpr int kSubgroup = 32;
 
+// The host's pass needs these too, so they cannot use __CUDA_ARCH__. A library is built for one architecture.
+constexpr int kArchitecture = __CUDA_ARCH_LIST__;
+constexpr bool kStagesAsynchronously = kArchitecture >= 800;
+// These are from the table of compute capabilities in CUDA's programming guide.
+constexpr int kLargeLocalBytes = 1024 * (kArchitecture < 800                            ? 64
+                                         : kArchitecture == 800 || kArchitecture == 870 ? 163
+                                         : kArchitecture >= 900 && kArchitecture < 1200 ? 227
+                                                                                        : 99);
+
 STRATA_DEVICE int dot4(uint32_t a, uint32_t b, int sum) { return __dp4a(int(a), int(b), sum); }
 STRATA_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t nibbles) {
   uint32_t picked;  // __byte_perm would spend an instruction on clearing each nibble's top bit
@@ -24,11 +33,20 @@ STRATA_DEVICE int count_ones(uint32_t bits) { return __popc(bits); }
 
 STRATA_DEVICE float from_half(uint32_t bits) { return __half2float(__ushort_as_half(uint16_t(bits))); }
 STRATA_DEVICE uint16_t to_half(float value) { return __half_as_ushort(__float2half_rn(value)); }
+STRATA_DEVICE uint32_t to_halves(float low, float high) {
+  const __half2 pair = __floats2half2_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
 STRATA_DEVICE float from_bits(uint32_t bits) { return __uint_as_float(bits); }
 STRATA_DEVICE uint32_t to_bits(float value) { return __float_as_uint(value); }
 
 STRATA_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 STRATA_DEVICE float exponential(float x) { return __expf(x); }
+STRATA_DEVICE float power_of_two(float x) {
+  float power;  // exp2f would spend three more instructions on subnormal results
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
 STRATA_DEVICE float logarithm(float x) { return logf(x); }
 STRATA_DEVICE float square_root(float x) { return sqrtf(x); }
 STRATA_DEVICE int round_to_int(float x) { return __float2int_rn(x); }
@@ -79,6 +97,17 @@ struct Item {
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
   }
+  STRATA_DEVICE void commit_staged() const {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+  }
+  template <int Pending>
+  STRATA_DEVICE void await_staged() const {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+  }
 
   // This is programmatic dependent launch (PDL). The next kernel is released only after the wait, so no kernel overlaps
   // more than its one predecessor.
@@ -98,6 +127,9 @@ template <class Kernel>
 void launch(Queue& queue, Grid grid, const Kernel& kernel) {
   const dim3 blocks(grid.blocks_x, grid.blocks_y), threads(grid.threads);
   const unsigned local_bytes = (grid.local_bytes + 15) & ~15;  // ptxas widens loads up to the next 16-byte boundary
+  if (local_bytes > kMaxLocalBytes)
+    check(cudaFuncSetAttribute(run_kernel<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, local_bytes),
+          "give a kernel its shared memory");
   if (const Queue::Graph* graph = std::exchange(queue.amending, nullptr)) {
     void* arguments[] = {const_cast<Kernel*>(&kernel)};
     const cudaKernelNodeParams node{reinterpret_cast<void*>(run_kernel<Kernel>), blocks, threads, local_bytes,

@@ -1,7 +1,10 @@
-// MMA of 16 x 16 tiles on the tensor cores, from sm_80. gpu/portable_tile.h specifies each call.
+// MMA of 16 x 16 tiles on the tensor cores, from sm_75. gpu/portable_tile.h specifies each call.
 #pragma once
 
+#include <type_traits>
+
 #include "gpu/portable_tile.h"
+#include "gpu/sums_by_row.h"
 
 namespace strata {
 
@@ -71,26 +74,71 @@ struct TensorTiles {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float* const sum = sums.halves[half];
+#if __CUDA_ARCH__ >= 800
       if constexpr (Bfloat)
         STRATA_MMA("bf16");
       else
         STRATA_MMA("f16");
+#else
+#pragma unroll
+      for (int depth = 0; depth < 4; depth += 2)  // Turing takes eight depths at a time
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+            : "r"(left.quarters[depth]), "r"(left.quarters[depth + 1]), "r"(right.quarters[depth + half]));
+#endif
     }
   }
 #undef STRATA_MMA
 };
 
-#if __CUDA_ARCH__ >= 800
+// A lane's accumulators are the very elements that it would hold of a left operand, so scores never leave registers.
+template <>
+struct SumsByRow<TensorTiles<false>> {
+  using Tile = TensorTiles<false>;
+  static constexpr int kRows = 2, kRowLanes = 4, kColumns = 4, kAdjacent = 2;
+  struct Values {
+    float at[kRows][kColumns];
+  };
+  struct Scratch {};
+
+  static STRATA_DEVICE int row(Item item, int i) { return uint32_t(item.thread()) % 32 / 4 + 8 * i; }
+  static STRATA_DEVICE int column(Item item, int i) { return uint32_t(item.thread()) % 4 * 2 + i / 2 * 8 + i % 2; }
+
+  static STRATA_DEVICE Values read(Item, const Tile::Sums& sums, Scratch&) {
+    Values values;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values.at[i % 4 / 2][i / 4 * 2 + i % 2] = sums.halves[i / 4][i % 4];
+    return values;
+  }
+
+  static STRATA_DEVICE Tile::Operand as_operand(Item, const Values& values, Scratch&) {
+    Tile::Operand x;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x.quarters[i] = to_halves(values.at[i % 2][i / 2 * 2], values.at[i % 2][i / 2 * 2 + 1]);
+    return x;
+  }
+
+  template <int Count>
+  static STRATA_DEVICE void scale(Item, Tile::Sums (&tiles)[Count], const float (&factors)[kRows], Scratch&) {
+    if (factors[0] == 1 && factors[1] == 1) return;  // far into a context, a softmax's maximum seldom rises
+#pragma unroll
+    for (Tile::Sums& tile : tiles)
+#pragma unroll
+      for (int i = 0; i < 8; ++i) tile.halves[i / 4][i % 4] *= factors[i % 4 / 2];
+  }
+};
+
+// Turing's tensor cores have no bfloat16.
 template <bool Bfloat>
-using Tiles = TensorTiles<Bfloat>;
+using Tiles = std::conditional_t<Bfloat && kArchitecture < 800, PortableTiles<Bfloat>, TensorTiles<Bfloat>>;
+
+#if __CUDA_ARCH__ >= 800
 STRATA_DEVICE uint32_t to_bfloats(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 #else
-template <bool Bfloat>
-using Tiles = PortableTiles<Bfloat>;
 STRATA_DEVICE uint32_t to_bfloats(float low, float high) { return round_to_bfloats(low, high); }
 #endif
 

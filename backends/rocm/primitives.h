@@ -21,6 +21,8 @@ namespace strata {
 
 // The build passes the wave's size in, because the host pass needs it too, and the compiler's own macro is wrong there.
 constexpr int kSubgroup = STRATA_WAVE;
+constexpr bool kStagesAsynchronously = false;
+constexpr int kLargeLocalBytes = 64 * 1024;
 
 STRATA_DEVICE int dot4(uint32_t a, uint32_t b, int sum) {
 #if defined(__GFX11__) || defined(__GFX12__)
@@ -47,11 +49,13 @@ STRATA_DEVICE int count_ones(uint32_t bits) { return __builtin_popcount(bits); }
 
 STRATA_DEVICE float from_half(uint32_t bits) { return __builtin_bit_cast(_Float16, uint16_t(bits)); }
 STRATA_DEVICE uint16_t to_half(float value) { return __builtin_bit_cast(uint16_t, _Float16(value)); }
+STRATA_DEVICE uint32_t to_halves(float low, float high) { return to_half(low) | uint32_t(to_half(high)) << 16; }
 STRATA_DEVICE float from_bits(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 STRATA_DEVICE uint32_t to_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
 
 STRATA_DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 STRATA_DEVICE float exponential(float x) { return __builtin_amdgcn_exp2f(x * 1.44269504f); }
+STRATA_DEVICE float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
 STRATA_DEVICE float logarithm(float x) { return __builtin_logf(x); }
 STRATA_DEVICE float square_root(float x) { return __builtin_sqrtf(x); }
 STRATA_DEVICE int round_to_int(float x) { return int(__builtin_rintf(x)); }
@@ -116,6 +120,8 @@ struct Item {
     using Vector = uint32_t __attribute__((ext_vector_type(4)));
     *static_cast<Vector*>(local) = *static_cast<const Vector*>(global);
   }
+  STRATA_DEVICE void commit_staged() const {}
+  template <int Pending = 0>
   STRATA_DEVICE void await_staged() const {}
 
   STRATA_DEVICE void await_previous_kernel() const {}

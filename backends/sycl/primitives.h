@@ -10,6 +10,8 @@
 namespace strata {
 
 constexpr int kSubgroup = STRATA_SUBGROUP;
+constexpr bool kStagesAsynchronously = false;
+constexpr int kLargeLocalBytes = 64 * 1024;
 
 // Intel's GPU compiler knows this sum of products, and makes it one dp4a.
 STRATA_DEVICE int dot4(uint32_t a, uint32_t b, int sum) {
@@ -32,11 +34,13 @@ STRATA_DEVICE int count_ones(uint32_t bits) { return sycl::popcount(bits); }
 
 STRATA_DEVICE float from_half(uint32_t bits) { return sycl::bit_cast<sycl::half>(uint16_t(bits)); }
 STRATA_DEVICE uint16_t to_half(float value) { return sycl::bit_cast<uint16_t>(sycl::half(value)); }
+STRATA_DEVICE uint32_t to_halves(float low, float high) { return to_half(low) | uint32_t(to_half(high)) << 16; }
 STRATA_DEVICE float from_bits(uint32_t bits) { return sycl::bit_cast<float>(bits); }
 STRATA_DEVICE uint32_t to_bits(float value) { return sycl::bit_cast<uint32_t>(value); }
 
 STRATA_DEVICE float multiply_add(float a, float b, float c) { return sycl::fma(a, b, c); }
 STRATA_DEVICE float exponential(float x) { return sycl::exp(x); }
+STRATA_DEVICE float power_of_two(float x) { return sycl::exp2(x); }
 STRATA_DEVICE float logarithm(float x) { return sycl::log(x); }
 STRATA_DEVICE float square_root(float x) { return sycl::sqrt(x); }
 STRATA_DEVICE int round_to_int(float x) { return int(sycl::rint(x)); }
@@ -78,6 +82,8 @@ struct Item {
   STRATA_DEVICE void stage(void* target, const void* global) const {
     *static_cast<sycl::uint4*>(target) = *static_cast<const sycl::uint4*>(global);
   }
+  STRATA_DEVICE void commit_staged() const {}
+  template <int Pending = 0>
   STRATA_DEVICE void await_staged() const {}
   STRATA_DEVICE void await_previous_kernel() const {}
 };

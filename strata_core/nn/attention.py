@@ -15,8 +15,6 @@ from strata_core.ops import composite
 from strata_core.ops.tensor import NULL, Tensor
 from strata_core.util.errors import file_error
 
-_TOKENS_AT_ONCE = 32  # bounds decode attention's scratch, which takes about 1 MiB a token
-
 
 @dataclass(frozen=True)
 class AttentionConfig:
@@ -78,9 +76,9 @@ class Attention:
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         graph, config, rope, size = step.graph, self._config, self._rope, self._config.head_size
-        is_flash = graph.matrix_cores and size in ops.TILE_HEAD_SIZES
+        is_flash = graph.has_tiles and size in ops.TILE_HEAD_SIZES
         gates = self.gate(x) if self.gate else NULL
-        select = self._indexer(x, step, with_masks=is_flash) if self._indexer else None
+        select = self._indexer(x, step) if self._indexer else None
         qkv, kv = self.qkv(x), step.cache.kv(self, config.kv_heads, size)
         graph.emit(
             ops.Rope(
@@ -98,13 +96,11 @@ class Attention:
                 biases=self._qkv_bias,
             )
         )
-        at_once = int(select.scores.rows) if select else step.tokens.limit
-        at_once = at_once if is_flash else min(at_once, _TOKENS_AT_ONCE)
         attend = ops.DecodeAttention(
             qkv,
             kv,
             step.position,
-            scratch=NULL if is_flash else graph.empty(at_once, config.heads, ops.ATTENTION_SPLITS, size + 4),
+            scratch=graph.empty(composite.attention_partials(step.tokens.limit, is_flash and step.is_prefill), config.heads, size + 4),
             out=graph.output(step.tokens, config.heads * size),
             scale=config.scale,
             first_token=0,
@@ -115,5 +111,5 @@ class Attention:
             sinks=self._sinks,
             gates=gates,
         )
-        graph.emit(composite.Attention(attend, select, at_once, is_flash))
+        graph.emit(composite.Attention(attend, select, is_flash, step.is_prefill))
         return self.output(attend.out.values)

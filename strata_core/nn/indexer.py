@@ -9,7 +9,7 @@ from strata_core.nn.linear import Linear
 from strata_core.nn.rope import RoPE
 from strata_core.nn.step import Step
 from strata_core.nn.weights import Weights
-from strata_core.ops.tensor import NULL, Tensor
+from strata_core.ops.tensor import Tensor
 from strata_core.util.errors import file_error
 from strata_core.weights.gguf_file import ModelFile
 
@@ -48,7 +48,7 @@ class Indexer:
         self.qk = Linear(*(weights.matrix(f"indexer.{name}_proj", rows[name], weights.hidden) for name in "qk"))
         self._norms = [weights.vector(f"indexer.{name}_norm.weight", config.size) for name in "qk"]
 
-    def __call__(self, x: Tensor, step: Step, with_masks: bool) -> ops.ScoreGroups | None:
+    def __call__(self, x: Tensor, step: Step) -> ops.ScoreGroups | None:
         """Stores the tokens' keys, and returns how attention is to select, or None if the budget covers the context."""
         graph, cache, config, capacity = step.graph, step.cache, self._config, step.cache.capacity
         groups, most = capacity // config.group_size, config.budget // config.group_size
@@ -64,6 +64,5 @@ class Indexer:
         graph.emit(ops.IndexTokens(qk, index, *rotation, query_norm, key_norm, self._epsilon, step.tokens))
 
         at_once = min(step.tokens.limit, max(ops.MAX_GEMV_TOKENS, _SCORES_AT_ONCE // groups))
-        masks = graph.empty(at_once, -(-capacity // 32), type=np.uint32) if with_masks else NULL
-        selection = ops.Selection(graph.empty(at_once, most + 1, type=np.int32), config.group_size, most, masks)
+        selection = ops.Selection(graph.empty(at_once, most + 1, type=np.int32), config.group_size, most)
         return ops.ScoreGroups(qk, index, step.position, graph.empty(at_once, groups), selection, 0, step.tokens)

@@ -4,7 +4,6 @@ from strata_core.ops.common import (
     ACTIVATION_BLOCK,
     Activations,
     Addresses,
-    Counters,
     Floats,
     Halves,
     Ints,
@@ -17,6 +16,7 @@ from strata_core.ops.tensor import NULL
 MAX_HEAD_SIZE = 256
 TILE_HEAD_SIZES = (64, 128, 256)  # those that FlashAttention takes
 ATTENTION_SPLITS = 64  # most parts that one token's context is cut into
+PREFILL_SPLITS = 16  # the same, for a prefill on matrix cores
 PAGE_TOKENS = 64  # the positions in a page of the KV cache
 
 
@@ -68,7 +68,6 @@ class Selection:
     groups: Ints = NULL  # [tokens of one call, most + 1], ascending; null means that every position is seen
     group_size: int = 1
     most: int = 0
-    masks: Counters = NULL  # [tokens of one call, capacity / 32 rounded up]: a bit for each position that is seen
 
 
 @record
@@ -93,10 +92,15 @@ class DecodeAttention(Operation):
 
 @record
 class FlashAttention(Operation):
-    """Computes the same for many tokens, on matrix cores. It rounds queries to float16, and selects by masks."""
+    """Computes the same on matrix cores, with queries and softmax weights rounded to float16.
+
+    A prefill's scratch is [tokens, heads, PREFILL_SPLITS, head_size + 4], and has only one split unless `is_split`.
+    """
 
     attend: DecodeAttention
-    writes = ("attend.out",)
+    is_prefill: bool  # it changes the last bits
+    is_split: bool = True  # the splits of a context run in parallel, which changes no bit. Decode always does that
+    writes, reads_early = ("attend.scratch", "attend.out"), ("attend.position",)
 
 
 @record

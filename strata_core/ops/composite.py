@@ -1,9 +1,11 @@
 """Operations that are no single kernel. Which kernels they become depends on the step's number of tokens."""
 
-from strata_core.ops.attention import DecodeAttention, ScoreGroups
+from strata_core.ops.attention import ATTENTION_SPLITS, PREFILL_SPLITS, DecodeAttention, ScoreGroups
 from strata_core.ops.common import Activations, Operation, record
 from strata_core.ops.rows import Activation
 from strata_core.ops.tensor import NULL, Dim, Tensor
+
+_FEW_TOKENS = 32
 
 
 @record
@@ -22,9 +24,16 @@ class Attention(Operation):
 
     attend: DecodeAttention
     select: ScoreGroups | None
-    tokens_at_once: int
     is_flash: bool
+    is_prefill: bool
     writes = "attend.out", "attend.scratch", "select"
+
+
+def attention_partials(max_tokens: int, is_flash_prefill: bool) -> int:
+    """Returns the rows of attention's scratch. A row has one split of one token's heads, and takes about 16 KiB."""
+    if is_flash_prefill:  # enough for every token unsplit, and for an eighth of them split
+        return PREFILL_SPLITS * max(_FEW_TOKENS, max_tokens // 8)
+    return ATTENTION_SPLITS * min(_FEW_TOKENS, max_tokens)
 
 
 @record

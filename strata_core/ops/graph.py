@@ -29,7 +29,7 @@ class Graph:
 
     def __init__(self, max_tokens: int, settings: Settings, is_prefill: bool = False, has_tiles: bool = False) -> None:
         self.tokens, self.settings, self.is_prefill = Dim(max_tokens), settings, is_prefill
-        self.matrix_cores = is_prefill and has_tiles
+        self.has_tiles, self.matrix_cores = has_tiles, is_prefill and has_tiles  # for attention, and for weights
         self.operations: list[ops.Operation] = []
         self.scratch: set[Buffer] = set()
         self.kept: set[Buffer] = set()  # scratch that lasts from before the first operation until after the last

@@ -13,6 +13,7 @@ from strata_core.runtime.geometry import has_few_tiles
 from strata_core.weights.types import QuantType
 
 _NO_MATRIX, _NO_GROUPS, _NO_MISSES = ops.Matrix(), ops.Groups(), ops.Misses()
+_MANY_QUERIES = 1 << 15  # so many fill the largest GPU without splitting their contexts
 
 
 def matmul_kernels(
@@ -61,13 +62,18 @@ def _matmul(backend: Backend, op: MatMul) -> Iterator[ops.Operation]:
 
 def _attention(op: Attention) -> Iterator[ops.Operation]:
     total = int(op.attend.tokens)
-    for first in range(0, total, op.tokens_at_once):
-        tokens = min(op.tokens_at_once, total - first)
+    at_once = min(total, int(op.select.scores.rows)) if op.select else total
+    is_flash_prefill = op.is_flash and op.is_prefill
+    if is_split := not is_flash_prefill or at_once * op.attend.heads < _MANY_QUERIES:
+        splits = ops.PREFILL_SPLITS if is_flash_prefill else ops.ATTENTION_SPLITS
+        at_once = min(at_once, int(op.attend.scratch.rows) // splits)
+    for first in range(0, total, at_once):
+        tokens = min(at_once, total - first)
         if op.select:
             yield (scored := replace(op.select, first_token=first, tokens=tokens))
             yield ops.SelectGroups(scored)
         attend = op.attend if tokens == total else replace(op.attend, first_token=first, tokens=tokens)
-        yield ops.FlashAttention(attend) if op.is_flash else attend
+        yield ops.FlashAttention(attend, op.is_prefill, is_split) if op.is_flash else attend
 
 
 def lower(backend: Backend, op: ops.Operation) -> Iterable[ops.Operation]:

@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 
 from strata_core import ops
-from strata_core.ops.tensor import NULL
 from strata_core.runtime.backend import PORTABLE, Backend
 from strata_core.runtime.builder import UNTYPED
 from strata_core.runtime.lowering import matmul_kernels
@@ -72,8 +71,9 @@ def attention_error(backend: Backend) -> float:
             source, position = place(qkv.astype(np.float32)), place(np.zeros(1, np.int32))
             kv = paged_kv(place, qkv.swapaxes(0, 1)[1:, None])
             out = memory.activations(tokens, size, "a check")
-            attend = ops.DecodeAttention(source, kv, position, NULL, out, size**-0.5, 0, tokens, 1)
-            backend.record([ops.FlashAttention(attend)]).run()
+            scratch = memory.empty((tokens, ops.PREFILL_SPLITS, size + 4), np.float32, "a check")
+            attend = ops.DecodeAttention(source, kv, position, scratch, out, size**-0.5, 0, tokens, 1)
+            backend.record([ops.FlashAttention(attend, is_prefill=True)]).run()
             difference = memory.download(out.values) - expected
         errors.extend(np.linalg.norm(difference, axis=1) / np.linalg.norm(expected, axis=1))
     return float(np.nan_to_num(errors, nan=np.inf).max())

@@ -1,6 +1,7 @@
 """Rotation and attention, against float64 NumPy."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import gguf
 import numpy as np
@@ -26,6 +27,7 @@ class Case:
     in_8_bits: bool = False
     most_groups: int = 0  # if not 0, a token sees this many groups of 4 positions, by the scores
     has_sinks: bool = False
+    window: int = 0
 
     def __post_init__(self):
         rng, self.capacity = np.random.default_rng(0), self.position + self.tokens + 3
@@ -41,6 +43,8 @@ class Case:
     def is_hidden(self):
         own = np.arange(self.position, self.position + self.tokens)
         hidden = np.arange(own[-1] + 1) > own[:, None]
+        if self.window:
+            hidden |= np.arange(own[-1] + 1) <= own[:, None] - self.window
         for row, scores, whole in zip(hidden, self.scores, (own + 1) // 4, strict=True):
             for group in np.argsort(-scores[:whole], kind="stable")[self.most_groups or whole :]:
                 row[4 * group : 4 * group + 4] = True
@@ -84,8 +88,8 @@ class Case:
     def select(self, arena, position, start, first, count):
         if not self.most_groups:
             return ops.Selection()
-        groups, masks = (arena.empty(count, width) for width in (self.most_groups + 1, -(-self.capacity // 32)))
-        selection, scores = ops.Selection(groups, 4, self.most_groups, masks), self.scores[start + first :][:count]
+        selection = ops.Selection(arena.empty(count, self.most_groups + 1), 4, self.most_groups)
+        scores = self.scores[start + first :][:count]
         index = ops.Index(NULL, NULL, 8, 1, 4, self.capacity)
         arena.run(ops.SelectGroups(ops.ScoreGroups(NULL, index, position, arena.put(scores), selection, first, count)))
         return selection
@@ -103,7 +107,7 @@ class Case:
             out, scale = arena.activations(count, self.heads * self.size), self.size**-0.5
             arena.run(ops.Rope(qkv, memory, position, turns, *gains, 1e-6, self.interleaved, count, self.heads))
             for part in [(first, min(at_once, count - first)) for first in range(0, count, at_once)]:
-                given = qkv, memory, position, scratch, out, scale, *part, self.heads
+                given = qkv, memory, position, scratch, out, scale, *part, self.heads, self.window
                 arena.run(
                     wrap(ops.DecodeAttention(*given, selection=self.select(arena, position, start, *part), sinks=sinks))
                 )
@@ -115,12 +119,13 @@ CASES = {
     "first token": (4, 2, 64, 0, 1),
     "across a tile's edge": (16, 2, 128, 29, 6),
     "interleaved, without gains": (4, 4, 64, 70, 3, True, False),
-    "splits that grow at 2048": (2, 1, 32, 2045, 6),
+    "splits that grow at 4096": (2, 1, 64, 4093, 6),
     "twelve heads to a key, of odd size": (12, 1, 24, 40, 2),
     "a width that is no whole block": (3, 1, 8, 5, 2),
     "the largest head": (8, 1, 256, 33, 2),
     "a prompt": (4, 2, 64, 0, 21),
     "with sinks": (8, 2, 64, 25, 3, False, True, False, 0, True),
+    "a window that leaves its first split": (4, 2, 64, 160, 8, False, True, False, 0, False, 100),
     "in 8 bits": (6, 2, 96, 70, 3, False, True, True),
     "sparse": (12, 1, 256, 130, 3, False, True, False, 9),
     "sparse, in 8 bits": (4, 2, 64, 130, 3, False, True, True, 20),
@@ -135,6 +140,18 @@ def test_attention_matches_and_does_not_depend_on_the_batch(arena, name):
     assert np.array_equal(case.run(arena, 1), together)
 
 
+def flash(is_prefill, is_split=True):
+    return partial(ops.FlashAttention, is_prefill=is_prefill, is_split=is_split)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[2] in ops.TILE_HEAD_SIZES])
+def test_tiled_decode_matches_and_does_not_depend_on_the_batch(tiles, arena, name):
+    case = Case(*CASES[name])
+    together = case.run(arena, case.tokens, wrap=flash(is_prefill=False))
+    assert relative_error(together, case.expected()) < 2e-3
+    assert np.array_equal(case.run(arena, 1, wrap=flash(is_prefill=False)), together)
+
+
 TILED_CASES = {
     "one token": (4, 2, 64, 0, 1),
     "after earlier chunks": (16, 2, 128, 45, 23),
@@ -143,12 +160,18 @@ TILED_CASES = {
     "in 8 bits": (4, 2, 128, 45, 23, False, True, True),
     "the largest head, across the budget": (12, 1, 256, 29, 21, False, True, False, 9),
     "sparse, with tiles that no token sees": (6, 2, 64, 120, 30, False, True, False, 5),
+    "sparse, over two splits, in 8 bits": (2, 1, 64, 700, 3, False, True, True, 150),
+    "into a third split": (2, 1, 64, 1010, 25),
+    "splits that grow at 8192": (2, 1, 64, 8180, 24),
+    "a window that leaves its first split": (2, 1, 64, 590, 40, False, True, False, 0, True, 100),
+    "enough queries for the largest blocks": (32, 1, 128, 11, 130),
+    "more heads to a key than a block holds": (80, 1, 64, 60, 3),
 }
 
 
 @pytest.mark.parametrize("name", TILED_CASES)
 def test_tiled_attention_matches_and_does_not_depend_on_the_chunk(tiles, arena, name):
     case = Case(*TILED_CASES[name])
-    together = case.run(arena, case.tokens, case.tokens, ops.FlashAttention)
+    together = case.run(arena, case.tokens, case.tokens, flash(is_prefill=True, is_split=False))
     assert relative_error(together, case.expected()) < 2e-3
-    assert np.array_equal(case.run(arena, 19, 11, ops.FlashAttention), together)
+    assert np.array_equal(case.run(arena, 19, 11, flash(is_prefill=True)), together)

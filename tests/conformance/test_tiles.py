@@ -98,7 +98,7 @@ def test_tiles_that_fail_their_check_are_left_out(backend_name, monkeypatch, cap
     def spoiled(backend, operations, *rest, record=Backend.record):
         *others, last = operations
         if wrong == "attention" and isinstance(last, ops.FlashAttention):
-            last = ops.FlashAttention(replace(last.attend, window=20))
+            last = replace(last, attend=replace(last.attend, window=20))
         if wrong == "product" and isinstance(last, ops.Gemm):
             last = replace(last, gemv=replace(last.gemv, tokens=last.gemv.tokens - 1))
         return record(backend, [*others, last], *rest)

@@ -41,7 +41,6 @@ STRATA_DEVICE PackedBlock load_block(const uint8_t* row, int blocks, int block) 
   return {{planes[0], planes[blocks]}, as<BlockScales>(planes + 2 * blocks)};
 }
 
-STRATA_DEVICE uint32_t to_halves(float low, float high) { return to_half(low) | uint32_t(to_half(high)) << 16; }
 STRATA_DEVICE Words<2> to_halves(const Quad& x) { return {{to_halves(x.at[0], x.at[1]), to_halves(x.at[2], x.at[3])}}; }
 
 struct QuadCodes {

@@ -1,102 +1,20 @@
-// Decode attention (flash decoding): a few tokens attend to a long KV cache, in two kernels. The first cuts the context
-// into splits so that every SM has work, and the second merges the splits' partial softmaxes.
+// Attention without matrix cores, for a GPU that has none and for heads of unusual sizes. It reads the KV cache again for
+// each token. attention_splits.h says how a context is divided.
 #pragma once
 
+#include "gpu/attention_splits.h"
 #include "gpu/kv_cache.h"
-#include "portable/activation_functions.h"
-#include "portable/attention_mask.h"
 
 namespace strata {
-
-constexpr int kTilePositions = 32;
-
-// The splits depend only on a token's own position, so its result is the same in any decode batch or prefill chunk.
-struct Splits {
-  int length, span, count;
-
-  STRATA_DEVICE explicit Splits(const AttentionMask& mask)
-      : length(mask.length),
-        span(divide_up(length, kTilePositions * ops::kAttentionSplits) * kTilePositions),
-        count(divide_up(length, span)) {}
-};
-
-// A split's partial result is head_size weighted values, then a Quad with the maximum score and the softmax's sum.
-STRATA_DEVICE float* partial(const ops::DecodeAttention& op, int token, int head, int split) {
-  return op.scratch + ((size_t(token) * op.heads + head) * ops::kAttentionSplits + split) * (op.kv.head_size + 4);
-}
 
 STRATA_DEVICE Quad quad_of_halves(uint32_t low, uint32_t high) {
   return {{from_half(low), from_half(low >> 16), from_half(high), from_half(high >> 16)}};
 }
 
-STRATA_DEVICE Quad gated(const ops::DecodeAttention& op, int row, int column, Quad result) {
-  if (!op.gates) return result;
-  const Quad gates = as<Quad>(op.gates + size_t(row) * op.out.width + column);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) result.at[i] *= sigmoid(gates.at[i]);
-  return result;
-}
-
-struct MergeSplitsKernel {
-  static constexpr int kParts = 16;  // threads that share the splits of one quad
-  static constexpr int kMaxThreads = kParts * kQuadsInBlock;
-  static constexpr int kPartSplits = ops::kAttentionSplits / kParts;
-  ops::DecodeAttention op;
-
-  struct Softmax {
-    Quad values;
-    float top, total;
-  };
-
-  template <int N, class Get>
-  static STRATA_DEVICE Softmax merge(Get get) {
-    Softmax merged{{}, kLowestFloat, 0};
-#pragma unroll
-    for (int i = 0; i < N; ++i) merged.top = greater(merged.top, get(i).top);
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const float weight = exponential(get(i).top - merged.top);
-      merged.total = multiply_add(weight, get(i).total, merged.total);
-      add_scaled(merged.values, weight, get(i).values);
-    }
-    return merged;
-  }
-
-  // A thread block produces 32 values of the output, which is one quantisation block.
-  STRATA_DEVICE void operator()(Item item) const {
-    const int token = item.block_y(), size = op.kv.head_size;
-    const int lane = item.thread() % kQuadsInBlock, part = item.thread() / kQuadsInBlock;
-    const int quad = item.block_x() * kQuadsInBlock + lane, head = 4 * quad / size;
-    const Splits splits(AttentionMask(op, token));
-    item.await_previous_kernel();
-
-    Softmax own[kPartSplits];
-#pragma unroll
-    for (int i = 0; i < kPartSplits; ++i) {
-      const int split = part + i * kParts;
-      const bool exists = split < splits.count && head < op.heads;
-      const float* const source = exists ? partial(op, token, head, split) : op.scratch;
-      const Quad values = as<Quad>(source + 4 * quad % size), weights = as<Quad>(source + size);
-      own[i] = exists ? Softmax{values, weights.at[0], weights.at[1]} : Softmax{{}, kLowestFloat, 0};
-    }
-    Softmax* const parts = &as<Softmax>(item.local_memory());
-    parts[item.thread()] = merge<kPartSplits>([&](int i) -> const Softmax& { return own[i]; });
-    item.barrier();
-    if (item.thread() >= kSubgroup) return;
-
-    const Softmax all = merge<kParts>([&](int i) -> const Softmax& { return parts[i * kQuadsInBlock + lane]; });
-    const int row = op.first_token + token;
-    Quad result{};
-    if (head < op.heads)
-      result = gated(op, row, 4 * quad, scaled(1 / with_sink(op, head, all.top, all.total), all.values));
-    store_activations(item, op.out, row, quad, result, part == 0);
-  }
-};
-
 // A block takes one split for query heads that share a KV head (GQA), with a warp for each query head. Lanes are spread
 // over the positions for Q·K, and over the head's elements for the weighted sum of V.
 struct DecodeAttentionKernel {
-  static constexpr int kMostHeads = 8;
+  static constexpr int kMostHeads = 8, kTilePositions = 32;
   static constexpr int kMaxThreads = kMostHeads * kSubgroup;
   static constexpr int kLanePositions = divide_up(kTilePositions, kSubgroup);
   static constexpr int kLaneQuads = ops::kMaxHeadSize / 4 / kSubgroup;
@@ -133,7 +51,7 @@ struct DecodeAttentionKernel {
         for (int j = 0; j < 4; ++j) sums.at[j] = multiply_add(q.at[j], k.at[j], sums.at[j]);
       }
     }
-    return op.scale * ((sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3]));
+    return op.scale * kLog2OfE * ((sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3]));
   }
 
   STRATA_DEVICE void operator()(Item item) const {
@@ -141,9 +59,9 @@ struct DecodeAttentionKernel {
     const int batches = op.heads / block_heads, token = item.block_y() / batches;
     const int head = item.block_y() % batches * block_heads + subgroup, kv_head = head / (op.heads / op.kv.kv_heads);
     const AttentionMask mask(op, token);
-    const Splits splits(mask);
+    const Splits splits(op, mask, kDecodeRule);
     const int cached = mask.groups ? 0 : *op.position - mask.first;  // positions that earlier steps stored
-    const int begin = item.block_x() * splits.span, end = lesser(begin + splits.span, splits.length);
+    const int begin = splits.begin_of(item.block_x()) - splits.begin, end = splits.end_of(item.block_x()) - splits.begin;
     if (begin >= end) return item.await_previous_kernel();
 
     const uint8_t* const keys = item.local_memory();
@@ -174,12 +92,12 @@ struct DecodeAttentionKernel {
         new_top = greater(new_top, scores[i]);
       }
       new_top = max_lanes(item, new_top);
-      const float rescale = exponential(top - new_top);
+      const float rescale = power_of_two(top - new_top);
       top = new_top;
       total *= rescale;
 #pragma unroll
       for (int i = 0; i < kLanePositions; ++i)
-        if (const int row = lane + i * kSubgroup; row < count) total += weights[row] = exponential(scores[i] - top);
+        if (const int row = lane + i * kSubgroup; row < count) total += weights[row] = power_of_two(scores[i] - top);
       item.subgroup_barrier();
 
 #pragma unroll
@@ -196,7 +114,7 @@ struct DecodeAttentionKernel {
     }
 
     total = sum_lanes(item, total);
-    float* const result = partial(op, token, head, item.block_x());
+    float* const result = partials_of(op, token, head, kDecodeRule.most) + item.block_x() * (size + 4);
 #pragma unroll
     for (int i = 0; i < kLaneQuads; ++i)
       if (const int first = 4 * (lane + i * kSubgroup); first < size) as<Quad>(result + first) = sums[i];
@@ -207,13 +125,11 @@ struct DecodeAttentionKernel {
     const int size = op.kv.head_size;
     int heads = kMostHeads;
     while (op.heads / op.kv.kv_heads % heads) --heads;
-    const int splits = lesser(divide_up(op.kv.capacity, kTilePositions), ops::kAttentionSplits);
+    const int splits = lesser(divide_up(op.kv.capacity, kDecodeRule.least_span), kDecodeRule.most);
     const int local_bytes = tile_bytes(size) + heads * (size + kTilePositions) * 4;
     launch(queue, {splits, op.tokens * op.heads / heads, heads * kSubgroup, local_bytes},
            DecodeAttentionKernel{op, heads});
-    constexpr int kMergeThreads = MergeSplitsKernel::kMaxThreads;
-    launch(queue, {blocks_of(op.out), op.tokens, kMergeThreads, kMergeThreads * sizeof(MergeSplitsKernel::Softmax)},
-           MergeSplitsKernel{op});
+    merge_decode_splits(queue, op);
   }
 };
 

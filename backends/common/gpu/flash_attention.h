@@ -1,209 +1,181 @@
-// Flash attention for prefill, on matrix cores, with an online softmax.
+// Flash attention on matrix cores, for prefill and for decode.
 //
-// A block takes up to 64 queries that share a KV head: the heads of one token, then of the next. A warp owns 16 of
-// them. The KV cache is read in tiles that start at multiples of 32, and a tile that is fully masked for a query adds
-// exactly zero. So a result does not depend on the prefill chunks, and sparse attention can skip the tiles that none of
-// the block's tokens has selected.
+// A block takes queries that share a KV head: the heads of one token, then of the next. So it reads each KV tile once
+// for all of them. Tiles start at fixed positions, and one that is hidden from a query adds exactly zero, so a result
+// does not depend on the other queries of its block.
+//
+// With few queries, each split of the context gets a block of its own. With many, a block goes through all the splits,
+// and merges them as it goes, to the same bits.
 #pragma once
 
-#include "gpu/decode_attention.h"
-#include "tile.h"
+#include "gpu/flash_shape.h"
+#include "gpu/kv_tile_copy.h"
+#include "gpu/online_softmax.h"
 
 namespace strata {
 
-template <int Size>
+template <class Shape>
 struct FlashAttentionKernel {
-  using Tile = Tiles<false>;
-  // The largest heads fit in shared memory only with fewer queries, and with one tile that holds keys and then values.
-  static constexpr bool kSharesKvTile = Size > 128;
-  static constexpr int kSubgroups = kSharesKvTile ? 3 : 4, kMaxThreads = kSubgroups * kSubgroup,
-                       kQueries = 16 * kSubgroups;
-  static constexpr int kPositions = 32, kRuns = Size / 8;
-  static constexpr int kQueryLanes = kSubgroup / 16, kLanePositions = kPositions / kQueryLanes;
-  // Rows are padded by 16 bytes to avoid bank conflicts.
-  static constexpr int kLine = Size + 8, kScoreLine = kPositions + 4, kWeightLine = kPositions + 8;
-
-  // The layout of accumulators over lanes differs by vendor, so a warp's scores reach its softmax through this buffer.
-  union Exchange {
-    float scores[16][kScoreLine];
-    struct {
-      uint16_t weights[16][kWeightLine];
-      float factors[16];
-    } softmax;
-  };
-  using Rows = uint16_t[kPositions][kLine];
-  struct Local {
-    uint16_t queries[kQueries][kLine];
-    Rows kv[kSharesKvTile ? 1 : 2];  // keys, then values
-    Exchange exchanges[kSubgroups];
-  };
+  using Local = typename Shape::Local;
+  using KeyCopy = KvTileCopy<Shape, false>;
+  using ValueCopy = KvTileCopy<Shape, true>;
+  static constexpr int kMaxThreads = Shape::kThreads, kPositions = Shape::kPositions, kDepth = Shape::kDepth;
 
   ops::DecodeAttention op;
-  int gqa_ratio;  // query heads per KV head
-  int blocks;     // the grid's size along x
+  SplitRule rule;
+  int slots;          // for each query's partial results: 1 if a block takes all the splits
+  int gqa_ratio;      // query heads per KV head
+  int blocks;         // for each KV head and split
+  int block_queries;  // up to Shape::kQueries
+  bool is_aligned;    // blocks start at multiples of block_queries, counted from the sequence's first token
 
-  STRATA_DEVICE void load_queries(Item item, Local& local, int first, int kv_head) const {
-    for (int i = item.thread(); i < kQueries * Size / 4; i += kMaxThreads) {
-      const int line = i / (Size / 4), at = i % (Size / 4) * 4, query = lesser(first + line, op.tokens * gqa_ratio - 1);
-      const size_t token = op.first_token + query / gqa_ratio, head = kv_head * gqa_ratio + query % gqa_ratio;
-      const Quad q = as<Quad>(op.qkv + (token * (op.heads + 2 * op.kv.kv_heads) + head) * Size + at);
-      as<Words<2>>(&local.queries[line][at]) = to_halves(q);
-    }
+  // Consecutive queries of one KV head, numbered from the operation's first token, whose tokens have the same splits.
+  struct Queries {
+    int kv_head;
+    int origin;  // the number of the block's first
+    int first, last;
+  };
+
+  STRATA_DEVICE Splits splits_of(int token) const { return Splits(op, AttentionMask(op, token), rule); }
+
+  STRATA_DEVICE bool share_splits(int token, int later) const {
+    const Splits one = splits_of(token), other = splits_of(later);
+    return one.span == other.span && one.first == other.first && !AttentionMask(op, later).groups;
   }
 
-  // Copies a KV tile to shared memory. Rows past the end are zeroed, as a weight of zero would not cancel a stale NaN.
-  STRATA_DEVICE void stage_rows(Item item, bool is_value, Rows& rows, int start, int count) const {
-    const KvRow first(op.kv, item.block_y(), is_value, start);
-#pragma unroll 2
-    for (uint32_t i = item.thread(); i < kPositions * kRuns; i += kMaxThreads) {
-      uint16_t* const run = &rows[i / kRuns][i % kRuns * 8];
-      if (int(i / kRuns) < count)
-        stage_elements(item, first, op.kv.is_int8, 8 * i, run);
-      else
-        as<Words<4>>(run) = {};
-    }
-  }
-
-  // Returns sparse attention's mask: a bit for each position of the tile at `start`. `token` counts from the
-  // operation's first, whose position is `origin`.
-  STRATA_DEVICE uint32_t selected(int origin, int token, int start) const {
-    const int own = origin + token;
-    if (!op.selection.masks || own + 1 < (op.selection.most + 1) * op.selection.group_size) return ~0u;
-    return start > own ? 0 : op.selection.masks[size_t(token) * mask_words(op.kv.capacity) + start / 32];
-  }
-
-  STRATA_DEVICE void score(Item item, Local& local, Exchange& exchange) const {
-    typename Tile::Sums scores[kPositions / 16] = {};
+  // Copies the queries to shared memory, scaled, in float16. The other rows of their warps repeat the nearest.
+  STRATA_DEVICE void load_queries(Item item, Local& local, Queries queries) const {
+    constexpr int kQuads = Shape::kKeySize / 4, kRowsAtOnce = kMaxThreads / kQuads;
+    const int first = (queries.first - queries.origin) / Shape::kWarpQueries * Shape::kWarpQueries;
+    const int last = round_up(queries.last - queries.origin, Shape::kWarpQueries);
+    const uint32_t at = uint32_t(item.thread()) % kQuads * 4;
 #pragma unroll 4
-    for (int at = 0; at < Size; at += 16) {
-      const auto queries = Tile::load(item, &local.queries[item.thread() / kSubgroup * 16][at], kLine);
-#pragma unroll
-      for (int i = 0; i < kPositions / 16; ++i)
-        Tile::multiply(item, scores[i], queries, Tile::load_right(item, &local.kv[0][16 * i][at], kLine));
+    for (int row = first + item.thread() / kQuads; row < last; row += kRowsAtOnce) {
+      const uint32_t query = greater(queries.first, lesser(queries.origin + row, queries.last - 1));
+      const size_t token = op.first_token + query / gqa_ratio, head = queries.kv_head * gqa_ratio + query % gqa_ratio;
+      const Quad q = as<Quad>(op.qkv + (token * (op.heads + 2 * op.kv.kv_heads) + head) * Shape::kKeySize + at);
+      as<Words<2>>(&local.queries[row][at]) = to_halves(scaled(op.scale * kLog2OfE, q));
     }
-#pragma unroll
-    for (int i = 0; i < kPositions / 16; ++i)
-      Tile::for_each(item, scores[i],
-                     [&](float sum, int query, int key) { exchange.scores[query][16 * i + key] = sum; });
-    item.subgroup_barrier();
   }
 
-  // Turns a tile's scores into softmax weights, and leaves the factor that rescales the accumulators. `seen` is the
-  // mask of this lane's query. Tiles before its first visible one get meaningless weights, but the first real score
-  // gives a factor of zero, which wipes them.
-  STRATA_DEVICE void online_softmax(Item item, Exchange& exchange, uint32_t seen, float& top, float& total) const {
-    const int query = item.thread() % kSubgroup / kQueryLanes, first = item.thread() % kQueryLanes * kLanePositions;
-    float scores[kLanePositions], new_top = top;
+  // Starts the copies of the first kDepth tiles, all but the last one's values. Returns that tile's page.
+  STRATA_DEVICE uint8_t* start_pipeline(Item item, Local& local, const KvRange& range, int begin) const {
+    uint8_t* pages[kDepth];
 #pragma unroll
-    for (int i = 0; i < kLanePositions; i += 4) {
-      const Quad quad = as<Quad>(&exchange.scores[query][first + i]);
+    for (int i = 0; i < kDepth; ++i) pages[i] = range.page(begin + i * kPositions);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        scores[i + j] = seen >> first >> (i + j) & 1 ? op.scale * quad.at[j] : kLowestFloat;
-        new_top = greater(new_top, scores[i + j]);
+    for (int i = 0; i < kDepth; ++i) {
+      KeyCopy(item, range, begin + i * kPositions, pages[i], local.keys[i]).finish();
+      if (i + 1 < kDepth) ValueCopy(item, range, begin + i * kPositions, pages[i], local.values[i]).finish();
+    }
+    return pages[kDepth - 1];
+  }
+
+  STRATA_DEVICE void attend(Item item, Queries queries) const {
+    Local& local = as<Local>(item.local_memory());
+    const int first_token = queries.first / gqa_ratio, split = item.block_y();
+    const Splits earliest = splits_of(first_token), latest = splits_of((queries.last - 1) / gqa_ratio);
+    if (split >= latest.count) return;
+    const int begin = earliest.begin_of(split) / kPositions * kPositions;
+    const KvRange range{op.kv, AttentionMask(op, first_token), queries.kv_head,
+                        slots == 1 ? latest.end : latest.end_of(split)};
+
+    // What earlier steps stored can be on its way while the previous kernel still runs.
+    if (range.mask.groups || lesser(range.end, begin + kDepth * kPositions) > *op.position) item.await_previous_kernel();
+    uint8_t* page = start_pipeline(item, local, range, begin);
+    item.await_previous_kernel();
+    load_queries(item, local, queries);
+
+    const int warp = item.thread() / kSubgroup, warp_origin = queries.origin + warp * Shape::kWarpQueries;
+    const bool has_queries = warp_origin < queries.last && warp_origin + Shape::kWarpQueries > queries.first;
+    const auto partial_of = [&](int row) -> float* {
+      const int query = warp_origin + row;
+      if (query < queries.first || query >= queries.last) return nullptr;
+      return partials_of(op, query / gqa_ratio, queries.kv_head * gqa_ratio + query % gqa_ratio, slots) +
+             split * (Shape::kValueSize + 4);
+    };
+
+    OnlineSoftmax<Shape> softmax(item, local.scratch[warp]);
+    int split_end = latest.end_of(split);
+    for (int start = begin, buffer = 0; start < range.end; start += kPositions, buffer = (buffer + 1) % kDepth) {
+      // Each barrier says that one buffer has arrived, and that the one before it has been read and can be refilled.
+      const int ahead = start + kDepth * kPositions;
+      typename OnlineSoftmax<Shape>::Scores scores;
+      item.await_staged<2 * kDepth - 2>();
+      item.barrier();
+      const ValueCopy values(item, range, ahead - kPositions, page, local.values[(buffer + kDepth - 1) % kDepth]);
+      page = range.page(ahead);
+      if (has_queries) softmax.score(scores, local.queries[warp * Shape::kWarpQueries], local.keys[buffer][0]);
+      values.finish();
+
+      item.await_staged<2 * kDepth - 2>();
+      item.barrier();
+      const KeyCopy keys(item, range, ahead, page, local.keys[buffer]);
+      if (has_queries) {
+        if (start < latest.begin || start + kPositions > earliest.end)
+          softmax.mask(scores, op.window && !range.mask.groups ? op.window : INT32_MAX,
+                       [&](int row) { return earliest.end + (warp_origin + row) / gqa_ratio - first_token - start; });
+        softmax.add(scores, local.values[buffer][0]);
+      }
+      keys.finish();
+
+      if (has_queries && start + kPositions >= split_end) {
+        softmax.store(split_end > (latest.first + split + 1) * latest.span, partial_of);
+        softmax.clear();
+        split_end = lesser(split_end + latest.span, range.end);
       }
     }
-    new_top = max_lanes(item, new_top, kQueryLanes);
-    const float factor = exponential(top - new_top);
-    top = new_top;
-    total *= factor;
-    item.subgroup_barrier();
-#pragma unroll
-    for (int i = 0; i < kLanePositions; i += 8) {
-      Words<4> pairs;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float low = exponential(scores[i + 2 * j] - top), high = exponential(scores[i + 2 * j + 1] - top);
-        total += low + high;
-        pairs.word[j] = to_halves(low, high);
-      }
-      as<Words<4>>(&exchange.softmax.weights[query][first + i]) = pairs;
-    }
-    if (first == 0) exchange.softmax.factors[query] = factor;
-    item.subgroup_barrier();
+    item.barrier();
   }
 
   STRATA_DEVICE void operator()(Item item) const {
-    item.await_previous_kernel();
-    Local& local = as<Local>(item.local_memory());
-    const int subgroup = item.thread() / kSubgroup, lane = item.thread() % kSubgroup, kv_head = item.block_y();
-    Exchange& exchange = local.exchanges[subgroup];
     // Under a causal mask the last queries have the most work, so their blocks start first.
-    const int first = (blocks - 1 - item.block_x()) * kQueries, queries = op.tokens * gqa_ratio;
-    const int origin = *op.position + op.first_token;
-    const int first_token = first / gqa_ratio, last_token = lesser(first + kQueries - 1, queries - 1) / gqa_ratio;
-    const int own_token = lesser(last_token, (first + 16 * subgroup + lane / kQueryLanes) / gqa_ratio);
-    const int length = origin + last_token + 1, own_length = origin + own_token + 1;
-    const int window = op.window ? op.window : length, earliest = greater(0, origin + first_token + 1 - window);
-    Rows& values = local.kv[!kSharesKvTile];
-    float* const factors = exchange.softmax.factors;
-    load_queries(item, local, first, kv_head);
-
-    typename Tile::Sums sums[Size / 16] = {};
-    const int own_head = kv_head * gqa_ratio + (first + 16 * subgroup + lane / kQueryLanes) % gqa_ratio;
-    float top = op.sinks ? op.sinks[own_head] : kLowestFloat, total = op.sinks && lane % kQueryLanes == 0;
-    for (int start = earliest / kPositions * kPositions; start < length; start += kPositions) {
-      uint32_t wanted = 0;
-      for (int token = first_token; token <= last_token && !wanted; ++token) wanted = selected(origin, token, start);
-      if (!wanted) continue;
-      stage_rows(item, false, local.kv[0], start, length - start);
-      if constexpr (!kSharesKvTile) stage_rows(item, true, values, start, length - start);
-      const uint32_t seen =
-          bits_between(own_length - window - start, own_length - start) & selected(origin, own_token, start);
-      item.await_staged();
-      item.barrier();
-      score(item, local, exchange);
-      if constexpr (kSharesKvTile) item.barrier(), stage_rows(item, true, values, start, length - start);
-      online_softmax(item, exchange, seen, top, total);
-#pragma unroll
-      for (auto& tile : sums) Tile::for_each(item, tile, [&](float& sum, int q, int) { sum *= factors[q]; });
-      if constexpr (kSharesKvTile) item.await_staged(), item.barrier();
-#pragma unroll(kSharesKvTile ? 1 : 2)
-      for (int key = 0; key < kPositions; key += 16) {
-        const auto weights = Tile::load(item, &exchange.softmax.weights[0][key], kWeightLine);
-#pragma unroll
-        for (int i = 0; i < Size / 16; ++i)
-          Tile::multiply(item, sums[i], weights, Tile::load_transposed(item, &values[key][16 * i], kLine));
-      }
-      item.barrier();
+    const int kv_head = item.block_x() % op.kv.kv_heads, block = blocks - 1 - item.block_x() / op.kv.kv_heads;
+    const int skew = is_aligned ? uint32_t(*op.position + op.first_token) * gqa_ratio % block_queries : 0;
+    const int origin = block * block_queries - skew, end = lesser(origin + block_queries, op.tokens * gqa_ratio);
+    // This runs once, except where the splits change between two tokens, and for each token of sparse attention.
+    for (int first = greater(origin, 0), last; first < end; first = last) {
+      int last_token = (end - 1) / gqa_ratio;
+      while (last_token > first / gqa_ratio && !share_splits(first / gqa_ratio, last_token)) --last_token;
+      last = lesser(end, (last_token + 1) * gqa_ratio);
+      attend(item, {kv_head, origin, first, last});
     }
-
-    total = sum_lanes(item, total, kQueryLanes);
-    if (lane % kQueryLanes == 0) factors[lane / kQueryLanes] = 1 / total;
-    item.subgroup_barrier();
-#pragma unroll
-    for (auto& tile : sums) Tile::for_each(item, tile, [&](float& sum, int q, int) { sum *= factors[q]; });
-    item.subgroup_barrier();
-#pragma unroll
-    for (int at = 0; at < Size; at += ops::kActivationBlock) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        Tile::for_each(item, sums[at / 16 + i], [&](float sum, int q, int c) { exchange.scores[q][16 * i + c] = sum; });
-      item.subgroup_barrier();
-#pragma unroll 1
-      for (int i = lane; i < 16 * kQuadsInBlock; i += kSubgroup) {
-        const int line = i / kQuadsInBlock, quad = i % kQuadsInBlock, query = first + 16 * subgroup + line;
-        const int row = op.first_token + query / gqa_ratio;
-        const int column = (kv_head * gqa_ratio + query % gqa_ratio) * Size + at + 4 * quad;
-        Quad result = as<Quad>(&exchange.scores[line][4 * quad]);
-        if (query < queries) result = gated(op, row, column, result);
-        store_activations(item, op.out, row, column / 4, result, query < queries);
-      }
-      item.subgroup_barrier();
-    }
+    item.await_previous_kernel();
   }
 
-  static void enqueue(Queue& queue, const ops::DecodeAttention& op) {
-    static_assert(sizeof(Local) <= kMaxLocalBytes);
-    const int gqa_ratio = op.heads / op.kv.kv_heads, blocks = divide_up(op.tokens * gqa_ratio, kQueries);
-    launch(queue, {blocks, op.kv.kv_heads, kMaxThreads, sizeof(Local)}, FlashAttentionKernel{op, gqa_ratio, blocks});
+  static void enqueue(Queue& queue, const ops::DecodeAttention& op, SplitRule rule, int slots) {
+    static_assert(sizeof(Local) <= kLargeLocalBytes);
+    const int gqa_ratio = op.heads / op.kv.kv_heads, queries = op.tokens * gqa_ratio;
+    // The splits change at round positions, so no aligned block runs twice. That is worth one more block in a few.
+    const bool is_sparse = op.selection.groups, is_aligned = !is_sparse && queries > 4 * Shape::kQueries;
+    int block_queries = Shape::kQueries;
+    if (is_sparse && gqa_ratio < block_queries)  // a block takes whole tokens, and only one if they are few
+      block_queries = slots > 1 ? gqa_ratio : block_queries / gqa_ratio * gqa_ratio;
+    const int blocks = divide_up(queries + is_aligned * (block_queries - 1), block_queries);
+    const int splits = lesser(slots, divide_up(op.kv.capacity, rule.least_span));
+    launch(queue, {blocks * op.kv.kv_heads, splits, kMaxThreads, sizeof(Local)},
+           FlashAttentionKernel{op, rule, slots, gqa_ratio, blocks, block_queries, is_aligned});
   }
 };
 
-inline void flash_attention(Queue& queue, const ops::FlashAttention& op) {
-  if (op.attend.kv.head_size == 64) return FlashAttentionKernel<64>::enqueue(queue, op.attend);
-  if (op.attend.kv.head_size == 128) return FlashAttentionKernel<128>::enqueue(queue, op.attend);
-  FlashAttentionKernel<256>::enqueue(queue, op.attend);
+template <int Size>
+void launch_flash_attention(Queue& queue, const ops::DecodeAttention& op, SplitRule rule, int slots) {
+  constexpr int kManyQueries = 4096;  // with fewer, blocks of two tiles a warp would leave SMs idle
+  if (op.kv.is_int8) return FlashAttentionKernel<FlashShape<Size, Size, true>>::enqueue(queue, op, rule, slots);
+  if constexpr (FlashShape<Size, Size, false>::kAllowsTwoTiles)
+    if (op.tokens * op.heads >= kManyQueries && !op.selection.groups)
+      return FlashAttentionKernel<FlashShape<Size, Size, false, 2>>::enqueue(queue, op, rule, slots);
+  FlashAttentionKernel<FlashShape<Size, Size, false>>::enqueue(queue, op, rule, slots);
+}
+
+inline void flash_attention(Queue& queue, const ops::FlashAttention& flash) {
+  const ops::DecodeAttention& op = flash.attend;
+  const SplitRule rule = flash.is_prefill ? kPrefillRule : kDecodeRule;
+  const int size = op.kv.head_size, slots = flash.is_split ? rule.most : 1;
+  (size == 64 ? launch_flash_attention<64> : size == 128 ? launch_flash_attention<128> : launch_flash_attention<256>)(
+      queue, op, rule, slots);
+  if (flash.is_prefill) return MergeSplitsKernel<1>::enqueue(queue, op, rule, slots);
+  merge_decode_splits(queue, op);
 }
 
 }  // namespace strata

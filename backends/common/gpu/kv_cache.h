@@ -6,9 +6,13 @@
 
 namespace strata {
 
-// Returns eight int8 codes as float16.
+// Returns eight int8 codes as float16. A code placed in the mantissa of 2^15 becomes a float without a conversion.
 STRATA_DEVICE Words<4> dequantise_codes(uint32_t low, uint32_t high, float scale) {
-  const auto value = [&](int i) { return scale * float(int8_t((i < 4 ? low : high) >> i % 4 * 8)); };
+  const float offset = -(32768 + 128) * scale;
+  const auto value = [&](int i) {
+    const uint32_t placed = pick_bytes((i < 4 ? low : high) ^ 0x80808080, 0x47000000, 0x7404 | i % 4 << 4);
+    return multiply_add(from_bits(placed), scale, offset);
+  };
   Words<4> halves;
 #pragma unroll
   for (int i = 0; i < 4; ++i) halves.word[i] = to_halves(value(2 * i), value(2 * i + 1));

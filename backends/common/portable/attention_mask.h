@@ -7,14 +7,9 @@
 
 namespace strata {
 
-constexpr int groups_of(const ops::Index& index) { return index.capacity / index.group_size; }
-constexpr int mask_words(int capacity) { return divide_up(capacity, 32); }
+constexpr float kLog2OfE = 1.44269504f, kLogOf2 = 0.693147181f;
 
-// Returns a word with bits [first, last) set, clipped to its 32 bits.
-STRATA_DEVICE uint32_t bits_between(int first, int last) {
-  const auto below = [](int bit) { return bit >= 32 ? ~0u : (1u << greater(bit, 0)) - 1; };
-  return below(last) & ~below(first);
-}
+constexpr int groups_of(const ops::Index& index) { return index.capacity / index.group_size; }
 
 // Returns the number of whole groups up to a position if sparse attention must choose among them, and otherwise 0.
 STRATA_DEVICE int groups_to_select_from(const ops::Selection& selection, int position) {

@@ -52,29 +52,6 @@ STRATA_DEVICE void perform(const ops::IndexTokens& op, Threads threads, int task
 
 constexpr int task_count(const ops::SelectGroups& op) { return op.scored.tokens; }
 
-// Turns the list of selected groups into a bit mask. `kept` is ascending, and ends with the unfinished group.
-template <class Threads>
-STRATA_DEVICE void fill_mask(const ops::Selection& selection, Threads threads, const int32_t* kept, uint32_t* mask,
-                             int words) {
-  const int size = selection.group_size, most = selection.most;
-  for (int word = threads.lane(); word < lesser(words, mask_words((kept[most] + 1) * size)); word += Threads::kLanes) {
-    int place = 0;
-    for (int last = most; place < last;) {
-      const int middle = (place + last) / 2;
-      if ((kept[middle] + 1) * size <= 32 * word)
-        place = middle + 1;
-      else
-        last = middle;
-    }
-    uint32_t bits = 0;
-    for (; place <= most && kept[place] * size < 32 * word + 32; ++place) {
-      const int first = kept[place] * size - 32 * word;
-      bits |= bits_between(first, first + size);
-    }
-    mask[word] = bits;
-  }
-}
-
 // Top-k by radix select. Scores are not negative, so their bits sort as they do, and the threshold is found bit by bit.
 // Then each lane takes a range of groups, to list them in order. Counts are floats, which hold them exactly.
 template <class Threads>
@@ -107,10 +84,6 @@ STRATA_DEVICE void perform(const ops::SelectGroups& select, Threads threads, int
     if (const uint32_t bits = to_bits(scores[group]); bits > least || (bits == least && ties++ < ties_kept))
       kept[place++] = group;
   if (threads.lane() == 0) kept[most] = groups;
-  if (!op.selection.masks) return;
-  threads.sum(0);  // a barrier, so that the list is complete
-  const int words = mask_words(op.index.capacity);
-  fill_mask(op.selection, threads, kept, op.selection.masks + size_t(token) * words, words);
 }
 
 }  // namespace strata

@@ -9,7 +9,6 @@
 namespace strata {
 
 constexpr int kLeastSplit = 4 * kKvTile;
-constexpr float kLog2OfE = 1.44269504f, kLogOf2 = 0.693147181f;
 
 // What a token attends to. An index is a position, or with sparse attention a place in the list of selected positions.
 struct Context {
