@@ -97,17 +97,6 @@ struct Item {
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
   }
-  STRATA_DEVICE void commit_staged() const {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-  }
-  template <int Pending>
-  STRATA_DEVICE void await_staged() const {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
-#endif
-  }
 
   // This is programmatic dependent launch (PDL). The next kernel is released only after the wait, so no kernel overlaps
   // more than its one predecessor.

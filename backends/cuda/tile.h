@@ -120,7 +120,6 @@ struct SumsByRow<TensorTiles<false>> {
 
   template <int Count>
   static STRATA_DEVICE void scale(Item, Tile::Sums (&tiles)[Count], const float (&factors)[kRows], Scratch&) {
-    if (factors[0] == 1 && factors[1] == 1) return;  // far into a context, a softmax's maximum seldom rises
 #pragma unroll
     for (Tile::Sums& tile : tiles)
 #pragma unroll
@@ -130,7 +129,7 @@ struct SumsByRow<TensorTiles<false>> {
 
 // Turing's tensor cores have no bfloat16.
 template <bool Bfloat>
-using Tiles = std::conditional_t<Bfloat && kArchitecture < 800, PortableTiles<Bfloat>, TensorTiles<Bfloat>>;
+using Tiles = std::conditional_t < Bfloat&& kArchitecture<800, PortableTiles<Bfloat>, TensorTiles<Bfloat>>;
 
 #if __CUDA_ARCH__ >= 800
 STRATA_DEVICE uint32_t to_bfloats(float low, float high) {

@@ -120,8 +120,6 @@ struct Item {
     using Vector = uint32_t __attribute__((ext_vector_type(4)));
     *static_cast<Vector*>(local) = *static_cast<const Vector*>(global);
   }
-  STRATA_DEVICE void commit_staged() const {}
-  template <int Pending = 0>
   STRATA_DEVICE void await_staged() const {}
 
   STRATA_DEVICE void await_previous_kernel() const {}

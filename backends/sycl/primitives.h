@@ -82,8 +82,6 @@ struct Item {
   STRATA_DEVICE void stage(void* target, const void* global) const {
     *static_cast<sycl::uint4*>(target) = *static_cast<const sycl::uint4*>(global);
   }
-  STRATA_DEVICE void commit_staged() const {}
-  template <int Pending = 0>
   STRATA_DEVICE void await_staged() const {}
   STRATA_DEVICE void await_previous_kernel() const {}
 };

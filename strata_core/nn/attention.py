@@ -100,7 +100,9 @@ class Attention:
             qkv,
             kv,
             step.position,
-            scratch=graph.empty(composite.attention_partials(step.tokens.limit, is_flash and step.is_prefill), config.heads, size + 4),
+            scratch=graph.empty(
+                composite.attention_partials(step.tokens.limit, is_flash and step.is_prefill), config.heads, size + 4
+            ),
             out=graph.output(step.tokens, config.heads * size),
             scale=config.scale,
             first_token=0,

@@ -164,7 +164,7 @@ TILED_CASES = {
     "into a third split": (2, 1, 64, 1010, 25),
     "splits that grow at 8192": (2, 1, 64, 8180, 24),
     "a window that leaves its first split": (2, 1, 64, 590, 40, False, True, False, 0, True, 100),
-    "enough queries for the largest blocks": (32, 1, 128, 11, 130),
+    "enough queries for the largest blocks": (32, 1, 128, 11, 195),
     "more heads to a key than a block holds": (80, 1, 64, 60, 3),
 }
 

@@ -1,6 +1,6 @@
-// Attention cuts a token's context into splits, so that a few tokens can fill a GPU. Each split gives a partial softmax,
-// and a second kernel merges them. The splits depend only on the token's own position and are merged in a fixed order,
-// so its result is the same in any decode batch or prefill chunk.
+// Attention cuts a token's context into splits, so that a few tokens can fill a GPU. Each split gives a partial
+// softmax, and a second kernel merges them. The splits depend only on the token's own position and are merged in a
+// fixed order, so its result is the same in any decode batch or prefill chunk.
 //
 // Scores are multiplied by log2(e) beforehand, so that their exponentials are powers of two.
 #pragma once

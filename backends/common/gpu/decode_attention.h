@@ -1,5 +1,5 @@
-// Attention without matrix cores, for a GPU that has none and for heads of unusual sizes. It reads the KV cache again for
-// each token. attention_splits.h says how a context is divided.
+// Attention without matrix cores, for a GPU that has none and for heads of unusual sizes. It reads the KV cache again
+// for each token. attention_splits.h says how a context is divided.
 #pragma once
 
 #include "gpu/attention_splits.h"
@@ -61,7 +61,8 @@ struct DecodeAttentionKernel {
     const AttentionMask mask(op, token);
     const Splits splits(op, mask, kDecodeRule);
     const int cached = mask.groups ? 0 : *op.position - mask.first;  // positions that earlier steps stored
-    const int begin = splits.begin_of(item.block_x()) - splits.begin, end = splits.end_of(item.block_x()) - splits.begin;
+    const int begin = splits.begin_of(item.block_x()) - splits.begin,
+              end = splits.end_of(item.block_x()) - splits.begin;
     if (begin >= end) return item.await_previous_kernel();
 
     const uint8_t* const keys = item.local_memory();

@@ -19,7 +19,7 @@ struct FlashAttentionKernel {
   using Local = typename Shape::Local;
   using KeyCopy = KvTileCopy<Shape, false>;
   using ValueCopy = KvTileCopy<Shape, true>;
-  static constexpr int kMaxThreads = Shape::kThreads, kPositions = Shape::kPositions, kDepth = Shape::kDepth;
+  static constexpr int kMaxThreads = Shape::kThreads, kPositions = Shape::kPositions;
 
   ops::DecodeAttention op;
   SplitRule rule;
@@ -58,19 +58,6 @@ struct FlashAttentionKernel {
     }
   }
 
-  // Starts the copies of the first kDepth tiles, all but the last one's values. Returns that tile's page.
-  STRATA_DEVICE uint8_t* start_pipeline(Item item, Local& local, const KvRange& range, int begin) const {
-    uint8_t* pages[kDepth];
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) pages[i] = range.page(begin + i * kPositions);
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      KeyCopy(item, range, begin + i * kPositions, pages[i], local.keys[i]).finish();
-      if (i + 1 < kDepth) ValueCopy(item, range, begin + i * kPositions, pages[i], local.values[i]).finish();
-    }
-    return pages[kDepth - 1];
-  }
-
   STRATA_DEVICE void attend(Item item, Queries queries) const {
     Local& local = as<Local>(item.local_memory());
     const int first_token = queries.first / gqa_ratio, split = item.block_y();
@@ -81,10 +68,12 @@ struct FlashAttentionKernel {
                         slots == 1 ? latest.end : latest.end_of(split)};
 
     // What earlier steps stored can be on its way while the previous kernel still runs.
-    if (range.mask.groups || lesser(range.end, begin + kDepth * kPositions) > *op.position) item.await_previous_kernel();
-    uint8_t* page = start_pipeline(item, local, range, begin);
+    if (range.mask.groups || lesser(range.end, begin + kPositions) > *op.position) item.await_previous_kernel();
+    uint8_t* page = range.page(begin);
+    const KeyCopy first_keys(item, range, begin, page, local.keys);
     item.await_previous_kernel();
     load_queries(item, local, queries);
+    first_keys.finish();
 
     const int warp = item.thread() / kSubgroup, warp_origin = queries.origin + warp * Shape::kWarpQueries;
     const bool has_queries = warp_origin < queries.last && warp_origin + Shape::kWarpQueries > queries.first;
@@ -97,25 +86,24 @@ struct FlashAttentionKernel {
 
     OnlineSoftmax<Shape> softmax(item, local.scratch[warp]);
     int split_end = latest.end_of(split);
-    for (int start = begin, buffer = 0; start < range.end; start += kPositions, buffer = (buffer + 1) % kDepth) {
-      // Each barrier says that one buffer has arrived, and that the one before it has been read and can be refilled.
-      const int ahead = start + kDepth * kPositions;
+    // A tile's values are copied while its scores are computed, and the next keys while its values are weighted.
+    for (int start = begin; start < range.end; start += kPositions) {
       typename OnlineSoftmax<Shape>::Scores scores;
-      item.await_staged<2 * kDepth - 2>();
+      item.await_staged();
       item.barrier();
-      const ValueCopy values(item, range, ahead - kPositions, page, local.values[(buffer + kDepth - 1) % kDepth]);
-      page = range.page(ahead);
-      if (has_queries) softmax.score(scores, local.queries[warp * Shape::kWarpQueries], local.keys[buffer][0]);
+      const ValueCopy values(item, range, start, page, local.values);
+      page = range.page(start + kPositions);
+      if (has_queries) softmax.score(scores, local.queries[warp * Shape::kWarpQueries], local.keys[0]);
       values.finish();
 
-      item.await_staged<2 * kDepth - 2>();
+      item.await_staged();
       item.barrier();
-      const KeyCopy keys(item, range, ahead, page, local.keys[buffer]);
+      const KeyCopy keys(item, range, start + kPositions, page, local.keys);
       if (has_queries) {
         if (start < latest.begin || start + kPositions > earliest.end)
           softmax.mask(scores, op.window && !range.mask.groups ? op.window : INT32_MAX,
                        [&](int row) { return earliest.end + (warp_origin + row) / gqa_ratio - first_token - start; });
-        softmax.add(scores, local.values[buffer][0]);
+        softmax.add(scores, local.values[0]);
       }
       keys.finish();
 
@@ -160,7 +148,7 @@ struct FlashAttentionKernel {
 
 template <int Size>
 void launch_flash_attention(Queue& queue, const ops::DecodeAttention& op, SplitRule rule, int slots) {
-  constexpr int kManyQueries = 4096;  // with fewer, blocks of two tiles a warp would leave SMs idle
+  constexpr int kManyQueries = 6144;  // with fewer, blocks of two tiles a warp would leave SMs idle
   if (op.kv.is_int8) return FlashAttentionKernel<FlashShape<Size, Size, true>>::enqueue(queue, op, rule, slots);
   if constexpr (FlashShape<Size, Size, false>::kAllowsTwoTiles)
     if (op.tokens * op.heads >= kManyQueries && !op.selection.groups)
@@ -172,8 +160,9 @@ inline void flash_attention(Queue& queue, const ops::FlashAttention& flash) {
   const ops::DecodeAttention& op = flash.attend;
   const SplitRule rule = flash.is_prefill ? kPrefillRule : kDecodeRule;
   const int size = op.kv.head_size, slots = flash.is_split ? rule.most : 1;
-  (size == 64 ? launch_flash_attention<64> : size == 128 ? launch_flash_attention<128> : launch_flash_attention<256>)(
-      queue, op, rule, slots);
+  (size == 64    ? launch_flash_attention<64>
+   : size == 128 ? launch_flash_attention<128>
+                 : launch_flash_attention<256>)(queue, op, rule, slots);
   if (flash.is_prefill) return MergeSplitsKernel<1>::enqueue(queue, op, rule, slots);
   merge_decode_splits(queue, op);
 }

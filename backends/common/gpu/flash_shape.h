@@ -20,25 +20,20 @@ struct FlashShape {
   // The rest go through registers, where int8 is also converted.
   static constexpr bool kIsInt8 = IsInt8, kCopiesAsynchronously = kStagesAsynchronously && !IsInt8;
 
-  static constexpr int local_bytes(int queries, int positions) {
-    return 2 * (queries * kKeyLine + positions * (kKeyLine + kValueLine)) + kWarps * sizeof(typename Rows::Scratch);
+  static constexpr bool fits(int queries, int positions, int bytes) {
+    return 2 * (queries * kKeyLine + positions * (kKeyLine + kValueLine)) + kWarps * sizeof(typename Rows::Scratch) <=
+           size_t(bytes);
   }
-  // Two blocks share an SM where they can, so that one's softmax runs beside the other's matrix products.
-  static constexpr int kHalfAnSm = kLargeLocalBytes / 2 - 1024;
-  static constexpr bool kAllowsTwoTiles =
-      kCopiesAsynchronously && ValueSize <= 128 && local_bytes(32 * kWarps, 64) <= kHalfAnSm;
-
-  // The positions in a KV tile. They decide how a result rounds, so they are the same for any WarpTiles.
-  static constexpr int kPositions = kStagesAsynchronously && ValueSize <= 128 && local_bytes(32 * kWarps, 64) <= kHalfAnSm ? 64
-                                    : local_bytes(16 * kWarps, 32) <= kLargeLocalBytes ? 32 : 16;
-  // The KV tiles in shared memory. A second keeps more bytes in flight, which is what decode is bound by.
-  static constexpr int kDepth =
-      kCopiesAsynchronously && WarpTiles == 1 && local_bytes(kQueries, 2 * kPositions) <= kHalfAnSm ? 2 : 1;
+  // Large tiles need two blocks to share an SM, so that one's softmax runs beside the other's matrix products.
+  static constexpr bool kHasRoom = ValueSize <= 128 && kStagesAsynchronously && fits(128, 64, kLargeLocalBytes / 2);
+  static constexpr bool kAllowsTwoTiles = kHasRoom && !IsInt8;
+  // The positions in a KV tile decide how a result rounds, so they are the same for any WarpTiles.
+  static constexpr int kPositions = kHasRoom ? 64 : fits(64, 32, kLargeLocalBytes) ? 32 : 16;
 
   struct Local {
     uint16_t queries[kQueries][kKeyLine];
-    uint16_t keys[kDepth][kPositions][kKeyLine];
-    uint16_t values[kDepth][kPositions][kValueLine];
+    uint16_t keys[kPositions][kKeyLine];
+    uint16_t values[kPositions][kValueLine];
     typename Rows::Scratch scratch[kWarps];
   };
 };

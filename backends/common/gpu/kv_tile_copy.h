@@ -49,7 +49,6 @@ class KvTileCopy {
         load(item, i, KvRow(own_page, kSize, Shape::kIsInt8, IsValues, position), column_);
       });
     }
-    item.commit_staged();
   }
 
   STRATA_DEVICE void finish() const {

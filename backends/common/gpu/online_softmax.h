@@ -113,7 +113,8 @@ class OnlineSoftmax {
         };
         if (has_earlier)
 #pragma unroll
-          for (int v = 0; v < kValueTiles; ++v) for_each_place(v, [](Adjacent& value, Adjacent& place) { value = place; });
+          for (int v = 0; v < kValueTiles; ++v)
+            for_each_place(v, [](Adjacent& value, Adjacent& place) { value = place; });
 #pragma unroll
         for (int v = 0; v < kValueTiles; ++v) {
           const auto own = Rows::read(item_, sums_[t][v], scratch_);
