@@ -51,9 +51,8 @@ STRATA_DEVICE float logarithm(float x) { return logf(x); }
 STRATA_DEVICE float square_root(float x) { return sqrtf(x); }
 STRATA_DEVICE int round_to_int(float x) { return __float2int_rn(x); }
 
-STRATA_DEVICE uint8_t* global_pointer(uint64_t address) {
-  return static_cast<uint8_t*>(__cvta_global_to_generic(address));
-}
+// With __cvta_global_to_generic here, nvcc 13.0 never finishes compiling flash attention.
+STRATA_DEVICE uint8_t* global_pointer(uint64_t address) { return reinterpret_cast<uint8_t*>(address); }
 
 STRATA_DEVICE void signal_host(uint32_t* word, uint32_t value) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");

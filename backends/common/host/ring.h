@@ -22,13 +22,16 @@ namespace strata {
 inline void copy_past_caches(uint8_t* target, const uint8_t* source, int64_t bytes) {
   int64_t done = 0;
 #ifdef __SSE2__
-  constexpr int kLine = 64, kAhead = 2048;  // the hardware prefetcher stops at each page's end
-  for (; done + kLine <= bytes; done += kLine) {
-    __builtin_prefetch(source + done + kAhead, 0, 2);
-    for (int64_t at = done; at < done + kLine; at += 16)
-      _mm_stream_si128(reinterpret_cast<__m128i*>(target + at),
-                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + at)));
-  }
+  // The hardware prefetcher stops at each page's end, so several runs are copied side by side, and prefetched here.
+  constexpr int kRuns = 4, kLine = 64, kStep = 2 * kLine, kAhead = 1024;
+  const int64_t run_bytes = bytes / (kRuns * kStep) * kStep;
+  for (int64_t offset = 0; offset < run_bytes; offset += kStep, done += kRuns * kStep)
+    for (int64_t first = offset; first < kRuns * run_bytes; first += run_bytes) {
+      for (int64_t at = first; at < first + kStep; at += kLine) __builtin_prefetch(source + at + kAhead, 0, 2);
+      for (int64_t at = first; at < first + kStep; at += 16)
+        _mm_stream_si128(reinterpret_cast<__m128i*>(target + at),
+                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + at)));
+    }
   _mm_sfence();
 #endif
   std::memcpy(target + done, source + done, bytes - done);
@@ -38,7 +41,7 @@ inline void copy_past_caches(uint8_t* target, const uint8_t* source, int64_t byt
 class RingBatch {
  public:
   // A piece is long enough to pay for its call to the driver, and short enough that the PCIe transfer starts soon.
-  static constexpr int64_t kPieceBytes = 1 << 19;
+  static constexpr int64_t kPieceBytes = 1 << 20;
 
   RingBatch(Queue& queue, const ops::FetchThroughRing& op) : queue_(queue), op_(op) {}
 
