@@ -5,6 +5,7 @@
 
 #include "gpu/portable_tile.h"
 #include "gpu/sums_by_row.h"
+#include "gpu/unit_operands.h"
 
 namespace strata {
 
@@ -124,6 +125,85 @@ struct SumsByRow<TensorTiles<false>> {
     for (Tile::Sums& tile : tiles)
 #pragma unroll
       for (int i = 0; i < 8; ++i) tile.halves[i / 4][i % 4] *= factors[i % 4 / 2];
+  }
+};
+
+// A product does not depend on which column is which depth, as long as both operands agree. So the four lanes that
+// share a line each supply a unit of their own, four columns to a part, and decoded weights never leave registers.
+template <>
+struct UnitOperands<TensorTiles<true>> {
+  using Operand = TensorTiles<true>::Operand;
+  struct alignas(16) Line {
+    uint16_t units[kStepUnits][kUnitWeights + 8];
+  };
+  struct Scratch {};
+  struct Weights {
+    Operand parts[2 * kStepUnits];
+  };
+
+  // `upper` is from one of lines 0-7, and `lower` from the eighth after it.
+  static STRATA_DEVICE Operand part_of(const Words<4>& upper, const Words<4>& lower, int half) {
+    return {{upper[2 * half], lower[2 * half], upper[2 * half + 1], lower[2 * half + 1]}};
+  }
+
+  static STRATA_DEVICE Weights weights(Item, const BfloatUnit (&units)[2], Scratch&) {
+    Weights weights;
+#pragma unroll
+    for (int i = 0; i < 2 * kStepUnits; ++i) weights.parts[i] = part_of(units[0].octets[i / 2], units[1].octets[i / 2], i % 2);
+    return weights;
+  }
+
+  static STRATA_DEVICE Operand tokens(Item item, const Line* lines, int part) {
+    const uint32_t lane = uint32_t(item.thread()) % 32;
+    const auto octet = [&](int line) { return as<Words<4>>(lines[lane / 4 + line].units[lane % 4] + part / 2 * 8); };
+    return part_of(octet(0), octet(8), part % 2);
+  }
+};
+
+// ldmatrix moves pairs of int8 as it does 16-bit elements, and to the lanes where an integer mma wants them.
+struct Int8Tiles {
+  using Pairs = TensorTiles<false>;
+  using Operand = Pairs::Operand;
+  static constexpr bool kTakesHalves = true;
+
+  static STRATA_DEVICE Operand load(Item item, const void* tile, int stride) {
+    return Pairs::load(item, &as<uint16_t>(tile), stride / 2);
+  }
+  static STRATA_DEVICE Operand load_right(Item item, const void* tile, int stride) {
+    return Pairs::load_right(item, &as<uint16_t>(tile), stride / 2);
+  }
+
+  template <class Visit>
+  static STRATA_DEVICE void for_each(Item item, Visit visit) {
+    Pairs::Sums unused;
+    int i = 0;
+    Pairs::for_each(item, unused, [&](float&, int row, int column) { visit(i++, row, column); });
+  }
+
+  template <int First, int Last>
+  static STRATA_DEVICE void multiply(Item, int (&dots)[8], int start, const Operand& left, const Operand& right) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int* const d = dots + 4 * half;
+      const uint32_t *const a = left.quarters, *const b = right.quarters + half;
+      d[0] = d[1] = d[2] = d[3] = start;
+#if __CUDA_ARCH__ >= 800
+      if constexpr (Last - First == 2)
+        asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[2]));
+      else
+        asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+            : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+            : "r"(a[2 * First]), "r"(a[2 * First + 1]), "r"(b[2 * First]));
+#else
+#pragma unroll
+      for (int i = 2 * First; i < 2 * Last; ++i)  // Turing takes one quarter of each operand at a time
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])
+            : "r"(a[i]), "r"(b[i / 2 * 2]));
+#endif
+    }
   }
 };
 

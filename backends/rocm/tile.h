@@ -67,7 +67,46 @@ struct Tiles {
 #endif
   }
 };
+
+// Lanes hold int8 operands and their dot products as they hold those of 16 bits.
+struct Int8Tiles {
+  using Layout = Tiles<false>;
+  static constexpr bool kTakesHalves = true;
+  typedef int Half __attribute__((ext_vector_type(Layout::kDepths / 4)));
+  typedef int Ints __attribute__((ext_vector_type(8)));
+  struct Operand {
+    Half halves[2];
+  };
+
+  static STRATA_DEVICE Operand load(Item item, const void* tile, int stride) {
+    const uint8_t* const line = static_cast<const uint8_t*>(tile) + Layout::line(item) * stride + Layout::first_depth(item);
+    return {{*reinterpret_cast<const Half*>(line), *reinterpret_cast<const Half*>(line + 16)}};
+  }
+  static STRATA_DEVICE Operand load_right(Item item, const void* tile, int stride) { return load(item, tile, stride); }
+
+  template <class Visit>
+  static STRATA_DEVICE void for_each(Item item, Visit visit) {
+    Layout::Sums unused{};
+    int i = 0;
+    Layout::for_each(item, unused, [&](float&, int row, int column) { visit(i++, row, column); });
+  }
+
+  template <int First, int Last>
+  static STRATA_DEVICE void multiply(Item, int (&dots)[8], int start, const Operand& left, const Operand& right) {
+    Ints sums = start;
+#pragma unroll
+    for (int i = First; i < Last; ++i)
+#ifdef __GFX11__
+      sums = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(true, left.halves[i], true, right.halves[i], sums, false);
 #else
+      sums = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(true, left.halves[i], true, right.halves[i], sums, false);
+#endif
+#pragma unroll
+    for (int i = 0; i < 8; ++i) dots[i] = sums[i];
+  }
+};
+#else
+using Int8Tiles = PortableInt8Tiles;
 template <bool Bfloat>
 using Tiles = PortableTiles<Bfloat>;
 #endif

@@ -77,7 +77,57 @@ struct Tiles {
     }
   }
 };
+
+// In int8 the engines' one shape is 8 rows by 16 columns by 32 depths.
+struct Int8Tiles {
+  static constexpr bool kTakesHalves = false;
+  static constexpr int kHalfRows = 8, kOwned = 16 * 16 / kSubgroup;
+  using Half = xmx::joint_matrix<sycl::sub_group, int, xmx::use::accumulator, kHalfRows, 16>;
+  struct Operand {
+    const int8_t* elements;
+    int stride;
+
+    STRATA_DEVICE auto from_line(int line) const {
+      return sycl::address_space_cast<sycl::access::address_space::local_space, sycl::access::decorated::no>(elements + line * stride);
+    }
+  };
+
+  static STRATA_DEVICE Operand load(Item, const void* tile, int stride) { return {static_cast<const int8_t*>(tile), stride}; }
+  static STRATA_DEVICE Operand load_right(Item item, const void* tile, int stride) { return load(item, tile, stride); }
+
+  template <class Visit>
+  static STRATA_DEVICE void for_each(Item item, Visit visit) {
+    const sycl::sub_group group = item.item.get_sub_group();
+    Half shape;
+    xmx::joint_matrix_fill(group, shape, 0);
+    int i = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      sycl::ext::intel::experimental::matrix::joint_matrix_apply(group, shape, [&](int, size_t row, size_t column) {
+        visit(i++, half * kHalfRows + int(row), int(column));
+      });
+  }
+
+  template <int First, int Last>
+  static STRATA_DEVICE void multiply(Item item, int (&dots)[kOwned], int start, Operand left, Operand right) {
+    static_assert(First == 0 && Last == 2);
+    const sycl::sub_group group = item.item.get_sub_group();
+    xmx::joint_matrix<sycl::sub_group, int8_t, xmx::use::b, 32, 16, xmx::layout::col_major> columns;
+    xmx::joint_matrix_load(group, columns, right.from_line(0), right.stride);
+    int* dot = dots;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      xmx::joint_matrix<sycl::sub_group, int8_t, xmx::use::a, kHalfRows, 32, xmx::layout::row_major> rows;
+      xmx::joint_matrix_load(group, rows, left.from_line(half * kHalfRows), left.stride);
+      Half product;
+      xmx::joint_matrix_fill(group, product, start);
+      xmx::joint_matrix_mad(group, product, rows, columns, product);
+      xmx::joint_matrix_apply(group, product, [&](int sum) { *dot++ = sum; });
+    }
+  }
+};
 #else
+using Int8Tiles = PortableInt8Tiles;
 template <bool Bfloat>
 using Tiles = PortableTiles<Bfloat>;
 #endif

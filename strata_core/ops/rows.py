@@ -69,12 +69,13 @@ class Activate(Operation):
 
 @record
 class RmsNorm(Operation):
-    """Computes residual += sum, and then out = residual / sqrt(mean(residual²) + epsilon) * norm_weight."""
+    """Computes x = source + sum, and then out = x / sqrt(mean(x²) + epsilon) * norm_weight."""
 
-    residual: Floats  # [tokens, width], and the width is a multiple of 4
+    source: Floats  # [tokens, width], and the width is a multiple of 4
     sum: WeightedSum  # empty for a plain RMSNorm
     norm_weight: Floats  # [width]
     epsilon: float
     out: Activations
     tokens: Size
+    residual: Floats = NULL  # [tokens, width]: x, if it is wanted
     writes = "residual", "out"

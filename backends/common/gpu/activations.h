@@ -12,8 +12,7 @@ namespace strata {
 
 struct alignas(16) BlockScales {
   float scale;
-  float half_sums[2];  // sums of the quantised values, which a weight's offset multiplies
-  float sum;
+  float sum, half_sums[2];  // of the quantised values, which a weight's offset multiplies
 };
 
 struct PackedBlock {
@@ -86,7 +85,7 @@ STRATA_DEVICE void store_activations(Item item, const ops::Activations& rows, in
   planes[lane / 4 * blocks].word[lane % 4] = codes;
   if (lane == 0)
     as<BlockScales>(planes + 2 * blocks) = {
-        scale, {scale * float(half), scale * float(other_half)}, scale * float(half + other_half)};
+        scale, scale * float(half + other_half), {scale * float(half), scale * float(other_half)}};
 }
 
 // Returns sum + weights · activations for 32 weights, by int8 dot products (dp4a).

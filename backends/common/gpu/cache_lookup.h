@@ -29,7 +29,16 @@ struct CacheLookupKernel {
     int score;        // holds its votes until look_up
   };
 
+  static int local_bytes(const ops::CacheLookup& op) {
+    return sizeof(Tally) + op.experts * sizeof(Expert) + 4 * divide_up(op.experts, 4);
+  }
+
   STRATA_DEVICE void operator()(Item item) const {
+    run(item, [item] { item.await_previous_kernel(); });
+  }
+
+  template <class AwaitIds>
+  STRATA_DEVICE void run(Item item, AwaitIds await_ids) const {
     Tally& tally = as<Tally>(item.local_memory());
     Expert* const experts = &as<Expert>(&tally + 1);
     uint8_t* const is_newest = &as<uint8_t>(experts + op.experts);
@@ -46,7 +55,7 @@ struct CacheLookupKernel {
     }
     for (int e = item.thread(); e < op.experts; e += kMaxThreads) is_newest[e] = false;
     token.vote(item, op, tally.counts, [&](int e, uint32_t votes) { item.add_local(&experts[e].score, votes); });
-    item.await_previous_kernel();
+    await_ids();
 
     // The flags are bytes, set by atomic adds to their words, since a token may name an expert twice.
     if (const int i = kMaxThreads - 1 - item.thread(); i < ops::kHistoryWidth)
@@ -168,8 +177,7 @@ struct CacheLookupKernel {
   }
 
   static void enqueue(Queue& queue, const ops::CacheLookup& op) {
-    const int local_bytes = sizeof(Tally) + op.experts * sizeof(Expert) + 4 * divide_up(op.experts, 4);
-    launch(queue, {1, 1, kMaxThreads, local_bytes}, CacheLookupKernel{op});
+    launch(queue, {1, 1, kMaxThreads, local_bytes(op)}, CacheLookupKernel{op});
   }
 };
 

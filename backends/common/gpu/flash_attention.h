@@ -24,7 +24,7 @@ struct FlashAttentionKernel {
   ops::DecodeAttention op;
   SplitRule rule;
   int slots;          // for each query's partial results: 1 if a block takes all the splits
-  int gqa_ratio;      // query heads per KV head
+  Divisor gqa_ratio;      // query heads per KV head
   int blocks;         // for each KV head and split
   int block_queries;  // up to Shape::kQueries
   bool is_aligned;    // blocks start at multiples of block_queries, counted from the sequence's first token
@@ -38,49 +38,53 @@ struct FlashAttentionKernel {
 
   STRATA_DEVICE Splits splits_of(int token) const { return Splits(op, AttentionMask(op, token), rule); }
 
-  STRATA_DEVICE bool share_splits(int token, int later) const {
-    const Splits one = splits_of(token), other = splits_of(later);
-    return one.span == other.span && one.first == other.first && !AttentionMask(op, later).groups;
+  STRATA_DEVICE int head_of(Queries queries, int query) const {
+    return queries.kv_head * gqa_ratio.value + gqa_ratio.remainder(query);
   }
 
-  // Copies the queries to shared memory, scaled, in float16. The other rows of their warps repeat the nearest.
+  // Copies the queries to shared memory, scaled, in float16. Other rows keep stale values, which reach only themselves.
   STRATA_DEVICE void load_queries(Item item, Local& local, Queries queries) const {
-    constexpr int kQuads = Shape::kKeySize / 4, kRowsAtOnce = kMaxThreads / kQuads;
-    const int first = (queries.first - queries.origin) / Shape::kWarpQueries * Shape::kWarpQueries;
-    const int last = round_up(queries.last - queries.origin, Shape::kWarpQueries);
+    constexpr int kQuads = Shape::kKeySize / 4, kRowsAtOnce = kMaxThreads / kQuads, kInFlight = 4 * Shape::kWarpTiles;
     const uint32_t at = uint32_t(item.thread()) % kQuads * 4;
-#pragma unroll 4
-    for (int row = first + item.thread() / kQuads; row < last; row += kRowsAtOnce) {
-      const uint32_t query = greater(queries.first, lesser(queries.origin + row, queries.last - 1));
-      const size_t token = op.first_token + query / gqa_ratio, head = queries.kv_head * gqa_ratio + query % gqa_ratio;
-      const Quad q = as<Quad>(op.qkv + (token * (op.heads + 2 * op.kv.kv_heads) + head) * Shape::kKeySize + at);
-      as<Words<2>>(&local.queries[row][at]) = to_halves(scaled(op.scale * kLog2OfE, q));
+#pragma unroll 1
+    for (int first = queries.first + item.thread() / kQuads; first < queries.last; first += kInFlight * kRowsAtOnce) {
+      Quad loaded[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int query = lesser(first + i * kRowsAtOnce, queries.last - 1), token = op.first_token + gqa_ratio.quotient(query);
+        const size_t row = token * (op.heads + 2 * op.kv.kv_heads) + head_of(queries, query);
+        loaded[i] = as<Quad>(op.qkv + row * Shape::kKeySize + at);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        if (const int query = first + i * kRowsAtOnce; query < queries.last)
+          as<Words<2>>(&local.queries[query - queries.origin][at]) = to_halves(scaled(op.scale * kLog2OfE, loaded[i]));
     }
   }
 
-  STRATA_DEVICE void attend(Item item, Queries queries) const {
+  STRATA_DEVICE void attend(Item item, Queries queries, Splits earliest, Splits latest) const {
     Local& local = as<Local>(item.local_memory());
-    const int first_token = queries.first / gqa_ratio, split = item.block_y();
-    const Splits earliest = splits_of(first_token), latest = splits_of((queries.last - 1) / gqa_ratio);
+    const int first_token = gqa_ratio.quotient(queries.first), split = item.block_y();
     if (split >= latest.count) return;
     const int begin = earliest.begin_of(split) / kPositions * kPositions;
     const KvRange range{op.kv, AttentionMask(op, first_token), queries.kv_head,
                         slots == 1 ? latest.end : latest.end_of(split)};
 
     // What earlier steps stored can be on its way while the previous kernel still runs.
-    if (range.mask.groups || lesser(range.end, begin + kPositions) > *op.position) item.await_previous_kernel();
     uint8_t* page = range.page(begin);
+    if (range.mask.groups || lesser(range.end, begin + kPositions) > *op.position) item.await_previous_kernel();
     const KeyCopy first_keys(item, range, begin, page, local.keys);
+    const ValueCopy first_values(item, range, begin, page, local.values);
     item.await_previous_kernel();
     load_queries(item, local, queries);
-    first_keys.finish();
+    first_keys.finish(), first_values.finish();
 
     const int warp = item.thread() / kSubgroup, warp_origin = queries.origin + warp * Shape::kWarpQueries;
     const bool has_queries = warp_origin < queries.last && warp_origin + Shape::kWarpQueries > queries.first;
     const auto partial_of = [&](int row) -> float* {
       const int query = warp_origin + row;
       if (query < queries.first || query >= queries.last) return nullptr;
-      return partials_of(op, query / gqa_ratio, queries.kv_head * gqa_ratio + query % gqa_ratio, slots) +
+      return partials_of(op, gqa_ratio.quotient(query), head_of(queries, query), slots) +
              split * (Shape::kValueSize + 4);
     };
 
@@ -91,7 +95,7 @@ struct FlashAttentionKernel {
       typename OnlineSoftmax<Shape>::Scores scores;
       item.await_staged();
       item.barrier();
-      const ValueCopy values(item, range, start, page, local.values);
+      const ValueCopy values(item, range, start > begin ? start : range.end, page, local.values);
       page = range.page(start + kPositions);
       if (has_queries) softmax.score(scores, local.queries[warp * Shape::kWarpQueries], local.keys[0]);
       values.finish();
@@ -102,13 +106,16 @@ struct FlashAttentionKernel {
       if (has_queries) {
         if (start < latest.begin || start + kPositions > earliest.end)
           softmax.mask(scores, op.window && !range.mask.groups ? op.window : INT32_MAX,
-                       [&](int row) { return earliest.end + (warp_origin + row) / gqa_ratio - first_token - start; });
+                       [&](int row) { return earliest.end + gqa_ratio.quotient(greater(warp_origin + row, 0)) - first_token - start; });
         softmax.add(scores, local.values[0]);
       }
       keys.finish();
 
       if (has_queries && start + kPositions >= split_end) {
-        softmax.store(split_end > (latest.first + split + 1) * latest.span, partial_of);
+        if (split_end > (latest.first + split + 1) * latest.span)
+          softmax.template store<true>(partial_of);
+        else
+          softmax.template store<false>(partial_of);
         softmax.clear();
         split_end = lesser(split_end + latest.span, range.end);
       }
@@ -119,14 +126,20 @@ struct FlashAttentionKernel {
   STRATA_DEVICE void operator()(Item item) const {
     // Under a causal mask the last queries have the most work, so their blocks start first.
     const int kv_head = item.block_x() % op.kv.kv_heads, block = blocks - 1 - item.block_x() / op.kv.kv_heads;
-    const int skew = is_aligned ? uint32_t(*op.position + op.first_token) * gqa_ratio % block_queries : 0;
-    const int origin = block * block_queries - skew, end = lesser(origin + block_queries, op.tokens * gqa_ratio);
+    const int skew = is_aligned ? uint32_t(*op.position + op.first_token) * gqa_ratio.value % block_queries : 0;
+    const int origin = block * block_queries - skew, end = lesser(origin + block_queries, op.tokens * gqa_ratio.value);
     // This runs once, except where the splits change between two tokens, and for each token of sparse attention.
     for (int first = greater(origin, 0), last; first < end; first = last) {
-      int last_token = (end - 1) / gqa_ratio;
-      while (last_token > first / gqa_ratio && !share_splits(first / gqa_ratio, last_token)) --last_token;
-      last = lesser(end, (last_token + 1) * gqa_ratio);
-      attend(item, {kv_head, origin, first, last});
+      const int first_token = gqa_ratio.quotient(first);
+      const Splits earliest = splits_of(first_token);
+      Splits latest = earliest;
+      int last_token = gqa_ratio.quotient(end - 1);
+      for (; last_token > first_token; --last_token, latest = earliest) {
+        latest = splits_of(last_token);
+        if (latest.span == earliest.span && latest.first == earliest.first && !AttentionMask(op, last_token).groups) break;
+      }
+      last = lesser(end, (last_token + 1) * gqa_ratio.value);
+      attend(item, {kv_head, origin, first, last}, earliest, latest);
     }
     item.await_previous_kernel();
   }
@@ -142,7 +155,7 @@ struct FlashAttentionKernel {
     const int blocks = divide_up(queries + is_aligned * (block_queries - 1), block_queries);
     const int splits = lesser(slots, divide_up(op.kv.capacity, rule.least_span));
     launch(queue, {blocks * op.kv.kv_heads, splits, kMaxThreads, sizeof(Local)},
-           FlashAttentionKernel{op, rule, slots, gqa_ratio, blocks, block_queries, is_aligned});
+           FlashAttentionKernel{op, rule, slots, {gqa_ratio}, blocks, block_queries, is_aligned});
   }
 };
 

@@ -12,6 +12,70 @@
 
 namespace strata {
 
+// A block's accumulators: 64 rows by `Tokens` tokens, in tiles of 16 x 16. The order of summation is the same for every
+// `Tokens`.
+template <int Tokens>
+struct GemmAccumulators {
+  using Tile = Tiles<true>;
+  using Operand = typename Tile::Operand;
+  static constexpr int kRows = 64, kSubgroups = 4, kThreads = kSubgroups * kSubgroup;
+  // Each warp has two tiles of tokens, and as many of the rows as that leaves it.
+  static constexpr int kTokenTiles = 2, kAcross = Tokens / 16 / kTokenTiles, kRowTiles = kAcross;
+  static_assert(kRowTiles * kSubgroups / kAcross * 16 == kRows);
+
+  typename Tile::Sums sums[kTokenTiles][kRowTiles] = {};
+
+  // Warps take the tiles of tokens round-robin, so that a small group still spreads over them.
+  static STRATA_DEVICE int first_token(Item item, int tile) {
+    return (tile * kAcross + uint32_t(item.thread()) / kSubgroup % kAcross) * 16;
+  }
+  static STRATA_DEVICE int first_row(Item item) {
+    return kAcross == kSubgroups ? 0 : uint32_t(item.thread()) / kSubgroup / kAcross * kRowTiles * 16;
+  }
+
+  // Accumulates `Columns` columns. The row strides, WeightLine and TokenLine, are padded to avoid bank conflicts.
+  template <int Columns, int WeightLine, int TokenLine>
+  STRATA_DEVICE void add(Item item, const uint16_t* weights, const uint16_t* tokens, int count) {
+    if (first_token(item, 0) >= count) return;
+#pragma unroll
+    for (int column = 0; column < Columns; column += 16) {
+      Operand rows[kRowTiles];
+#pragma unroll
+      for (int r = 0; r < kRowTiles; ++r)
+        rows[r] = Tile::load_right(item, weights + (first_row(item) + 16 * r) * WeightLine + column, WeightLine);
+#pragma unroll
+      for (int t = 0; t < kTokenTiles; ++t) {
+        if (t > 0 && first_token(item, t) >= count) continue;
+        const Operand x = Tile::load(item, tokens + first_token(item, t) * TokenLine + column, TokenLine);
+#pragma unroll
+        for (int r = 0; r < kRowTiles; ++r) Tile::multiply(item, sums[t][r], x, rows[r]);
+      }
+    }
+  }
+
+  STRATA_DEVICE void store(Item item, float* out, const TokenPlaces<Tokens>& places, int rows, int count) {
+    out += first_row(item), rows -= first_row(item);
+#pragma unroll
+    for (int t = 0; t < kTokenTiles; ++t) {
+      if (first_token(item, t) >= count) continue;
+      // Finding each accumulator's token first lets one load of its output offset serve all the tiles of rows.
+      float* targets[16 * 16 / kSubgroup];
+      int owned = 0;
+      Tile::for_each(item, sums[t][0], [&](float, int line, int row) {
+        targets[owned++] = out + places.outputs[first_token(item, t) + line] + row;
+      });
+#pragma unroll
+      for (int r = 0; r < kRowTiles; ++r) {
+        owned = 0;
+        Tile::for_each(item, sums[t][r], [&](float sum, int line, int row) {
+          if (first_token(item, t) + line < count && 16 * r + row < rows) targets[owned][16 * r] = sum;
+          ++owned;
+        });
+      }
+    }
+  }
+};
+
 template <class Type, int Tokens>
 struct FloatGemm {
   using Sums = GemmAccumulators<Tokens>;
@@ -22,7 +86,7 @@ struct FloatGemm {
 
   struct Local {
     uint16_t weights[2][kRows][kLine], tokens[2][Tokens][kLine];  // the bfloat16s, then their rounding errors
-    typename Sums::Places places;
+    TokenPlaces<Tokens> places;
   };
 
   // One thread's part of the prefetched columns.
@@ -85,8 +149,9 @@ struct FloatGemm {
     }
   }
 
-  static STRATA_DEVICE void add_all(Item item, Local& local, const ops::Activations& input, TileRows rows, int count,
-                                    Sums& sums) {
+  static STRATA_DEVICE void multiply(Item item, Local& local, const ops::Gemv& op, TileRows rows, int count) {
+    const ops::Activations& input = op.input;
+    Sums sums;
     item.barrier();  // local.places is now filled
     Loaded loaded = load(item, local, input, rows, count, 0);
 #pragma unroll 1
@@ -103,7 +168,14 @@ struct FloatGemm {
                                               &local.tokens[term % 2][0][column], count);
       item.barrier();
     }
+    sums.store(item, op.out, local.places, rows.count, count);
   }
 };
+
+template <class Type>
+void launch_float_gemm(Queue& queue, const ops::Gemm& op) {
+  if (op.is_short) return launch_gemm<FloatGemm<Type, ops::kShortTileTokens>, Type>(queue, op.gemv);
+  launch_gemm<FloatGemm<Type, ops::kTileTokens>, Type>(queue, op.gemv);
+}
 
 }  // namespace strata

@@ -1,115 +1,128 @@
 // GEMM of quantised weights by a prefill chunk, on matrix cores.
 //
-// A block copies 256 columns of raw GGUF blocks to shared memory at a time, and dequantises them to bfloat16, 64 at a
-// time. With the scales folded into the weights, the accumulators never leave the matrix cores, and every type is the
-// same from there on. Several blocks share an SM, and one's arithmetic hides another's latency.
+// A warp owns some of the block's rows. It copies 256 columns of their raw GGUF blocks to shared memory at a time, and
+// decodes them into registers, 128 at a time. Only the tokens are shared, so a step needs one barrier, and the next
+// step's tokens and weights are on their way while this one's are multiplied.
 #pragma once
 
 #include "gpu/gemm.h"
+#include "gpu/gemm_bfloat.h"
+#include "gpu/gemm_int8.h"
 
 namespace strata {
 
-// Dequantises eight weights of a unit. A code placed in the mantissa of 2^15 becomes a float without a conversion.
-STRATA_DEVICE Words<4> bfloat_octet(const Unit& unit, int octet) {
-  constexpr float kPlacedZero = 32768 + 128;
-  const float scale = unit.scale[octet / 2], offset = multiply_add(-kPlacedZero, scale, unit.offset[octet / 2]);
-  const auto weight = [&](int i) {
-    const uint32_t placed = pick_bytes(unit.codes[i / 4] ^ 0x80808080, 0x47000000, 0x7404 | i % 4 << 4);
-    return multiply_add(from_bits(placed), scale, offset);
-  };
-  Words<4> pairs;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) pairs.word[i] = to_bfloats(weight(8 * octet + 2 * i), weight(8 * octet + 2 * i + 1));
-  return pairs;
-}
-
-template <class Type, int Tokens>
+// `Products` is BfloatProducts or Int8Products. No other parameter changes a bit of the result.
+template <template <class, int, int> class Products, class Type, int Tokens, int Warps, int RowTiles, int MaxThreads>
 struct QuantisedGemm {
-  using Sums = GemmAccumulators<Tokens>;
-  static constexpr int kTokens = Tokens, kRows = Sums::kRows, kThreads = Sums::kThreads;
-  // This is more than are launched, to cap registers so that four blocks fit an SM.
-  static constexpr int kMaxThreads = 512;
-  static constexpr int kStepUnits = 2, kStepColumns = kStepUnits * kUnitWeights, kPieceUnits = 8;
-  // A short tile loads more columns of its tokens at a time. It has little arithmetic to hide latency, so it waits less
-  // often.
-  static constexpr int kTokenUnits = kStepUnits * ops::kTileTokens / Tokens,
-                       kTokenRuns = kTokenUnits * kUnitWeights / 8;
-  static constexpr int kWeightLine = kStepColumns + 8, kTokenLine = kTokenUnits * kUnitWeights + 8;
-  static constexpr int kRawRuns = divide_up(unit_bytes<Type>(kPieceUnits) + kStagingSlack<Type>, 16);
+  using Sums = Products<Type, RowTiles, Tokens / 16>;
+  static constexpr int kTokens = Tokens, kWarpRows = 16 * RowTiles, kRows = Warps * kWarpRows;
+  static constexpr int kThreads = Warps * kSubgroup, kMaxThreads = MaxThreads;
+  static constexpr int kPieceUnits = 2 * kStepUnits;
+  static constexpr int kRawRuns = divide_up(unit_bytes<Type>(kPieceUnits) + kStagingSlack<Type>, 16) | 1;
 
   struct Local {
-    Words<4> raw[kRows][kRawRuns];
-    uint16_t weights[kRows][kWeightLine];
-    uint16_t tokens[Tokens][kTokenLine];
-    typename Sums::Places places;
+    Words<4> raw[Warps][kWarpRows][kRawRuns];  // an odd number of runs to a row avoids bank conflicts
+    typename Sums::Token tokens[2][Tokens];
+    typename Sums::Scratch scratch[Warps];
+    TokenPlaces<Tokens> places;
   };
+  using Raw = Words<4>[kWarpRows][kRawRuns];
+
+  static STRATA_DEVICE const void* input_row(const ops::Activations& input, int row) { return Sums::input_row(input, row); }
 
   static STRATA_DEVICE int start_of(TileRows rows, int row, int unit) {
     return rows.skew + row * rows.stride + unit_bytes<Type>(unit);
   }
 
-  static STRATA_DEVICE const void* input_row(const ops::Activations& input, int row) { return rounded_row(input, row); }
-
-  // A thread copies the same 16 bytes of every kRowsAtOnce'th row, which keeps its address arithmetic small.
-  static STRATA_DEVICE void stage_raw(Item item, Local& local, TileRows rows, int first, int units) {
-    constexpr int kRowsAtOnce = kThreads / kRawRuns;
-    const int own_row = uint32_t(item.thread()) / kRawRuns, run = uint32_t(item.thread()) % kRawRuns;
-    const int bytes = own_row < kRowsAtOnce ? unit_bytes<Type>(lesser(kPieceUnits, units - first)) : -16;
-    int start = start_of(rows, own_row, first);
+  // Copies the piece that starts at unit `first`. Four lanes share a row, as they do when they decode it.
+  static STRATA_DEVICE void stage_raw(Item item, Raw& raw, TileRows rows, int first, int units) {
+    const uint32_t lane = uint32_t(item.thread()) % kSubgroup;
+    const int bytes = unit_bytes<Type>(kUnitsInBlock<Type> < kPieceUnits ? lesser(kPieceUnits, units - first) : kPieceUnits);
 #pragma unroll
-    for (int row = 0; row < kRows; row += kRowsAtOnce, start += kRowsAtOnce * rows.stride) {
+    for (int i = 0; i < kWarpRows; i += kSubgroup / 4) {
+      const int row = i + lane / 4, start = start_of(rows, row, first);
       const int skew = kBlockAlignment<Type> == 16 ? 0 : start & 15;
-      if (own_row + row < rows.count && 16 * run - skew < bytes)
-        item.stage(&local.raw[own_row + row][run], rows.boundary + uint32_t(start - skew + 16 * run));
-    }
-  }
-
-  // Rows past the last token keep stale values, which reach only their own accumulators. Columns past the end repeat
-  // the last valid ones, and are multiplied by weights of zero.
-  static STRATA_DEVICE void stage_tokens(Item item, Local& local, const ops::Activations& input, int count, int first) {
-    const uint32_t run = uint32_t(item.thread()) % kTokenRuns, line = uint32_t(item.thread()) / kTokenRuns;
-    const uint32_t at = 2 * lesser<int>(first * kUnitWeights + 8 * run, input.width - 8);
+      const int left = row < rows.count ? skew + bytes - int(lane % 4 * 16) : 0;
+      const uint8_t* const source = rows.boundary + uint32_t(start - skew + lane % 4 * 16);
 #pragma unroll
-    for (int token = line, i = 0; i < Tokens * kTokenRuns / kThreads; ++i, token += kThreads / kTokenRuns) {
-      if (token >= count) break;
-      item.stage(&local.tokens[token][8 * run], local.places.inputs[token] + at);
+      for (int run = 0; run < kRawRuns; run += 4)
+        if (16 * run < left) item.stage(&raw[row][lane % 4] + run, source + 16 * run);
     }
   }
 
-  static STRATA_DEVICE void decode(Item item, Local& local, TileRows rows, uint32_t first, int units) {
-#pragma unroll 1
-    for (uint32_t done = 0; done < kRows * kStepUnits; done += kThreads) {
-      const uint32_t i = done + item.thread();
-      if (kThreads > kRows * kStepUnits && i >= kRows * kStepUnits) break;
-      const uint32_t row = i % kRows, step_unit = i / kRows, unit = first % kPieceUnits + step_unit;
-      const int skew = kBlockAlignment<Type> == 16 ? 0 : start_of(rows, row, first - first % kPieceUnits) & 15;
-      const StagedBlock<kBlockAlignment<Type>> block{&as<uint8_t>(local.raw[row]), skew + unit_bytes<Type>(unit)};
-      Unit weights = Type::decode(block, unit % kUnitsInBlock<Type>);
-      if (Type::kWeights < kStepColumns && first + step_unit >= uint32_t(units)) weights.set_scale(0);
+  // Four lanes share each token too. A thread keeps the addresses of its tokens, or null for those past the last.
+  static constexpr int kTokensAtOnce = kThreads / 4;
+  struct Inputs {
+    const uint8_t* rows[divide_up(Tokens, kTokensAtOnce)];
+  };
+
+  // Lines past the last token keep stale values, which reach only their own accumulators.
+  static STRATA_DEVICE void stage_tokens(Item item, Local& local, const Inputs& inputs, uint32_t first, int units) {
+    typename Sums::Token* const tokens = &local.tokens[first / kStepUnits % 2][uint32_t(item.thread()) / 4];
 #pragma unroll
-      for (int octet = 0; octet < 4; ++octet)
-        as<Words<4>>(&local.weights[row][step_unit * kUnitWeights + 8 * octet]) = bfloat_octet(weights, octet);
+    for (int i = 0; i < Tokens; i += kTokensAtOnce)
+      if (const uint8_t* const row = inputs.rows[i / kTokensAtOnce]) Sums::stage(item, tokens[i], row, first, units);
+  }
+
+  static STRATA_DEVICE Unit decode(const Raw& raw, TileRows rows, int row, uint32_t unit, uint32_t units) {
+    const uint32_t in_piece = unit % kPieceUnits;
+    const int skew = kBlockAlignment<Type> == 16 ? 0 : start_of(rows, row, unit - in_piece) & 15;
+    const StagedBlock<kBlockAlignment<Type>> block{&as<uint8_t>(raw[row]), skew + unit_bytes<Type>(in_piece)};
+    Unit weights = Type::decode(block, in_piece % kUnitsInBlock<Type>);
+    if (kUnitsInBlock<Type> < kStepUnits && unit >= units) weights.set_scale(0);
+    return weights;
+  }
+
+  static STRATA_DEVICE void store(Item item, Sums& sums, float* out, const Local& local, int rows, int count) {
+#pragma unroll
+    for (int t = 0; t < Tokens / 16; ++t) {
+      if (16 * t >= count) break;
+#pragma unroll
+      for (int r = 0; r < RowTiles; ++r)
+        sums.for_each(item, r, t, [&](float sum, int row, int token) {
+          float* const target = out + local.places.outputs[16 * t + token] + row;
+          if (16 * t + token < count && 16 * r + row < rows) target[16 * r] = sum;
+        });
     }
   }
 
-  static STRATA_DEVICE void add_all(Item item, Local& local, const ops::Activations& input, TileRows rows, int count,
-                                    Sums& sums) {
-    const int units = blocks_of(input);
-    stage_raw(item, local, rows, 0, units);
+  static STRATA_DEVICE void multiply(Item item, Local& local, const ops::Gemv& op, TileRows block_rows, int count) {
+    const uint32_t warp = uint32_t(item.thread()) / kSubgroup, lane = uint32_t(item.thread()) % kSubgroup;
+    const int units = blocks_of(op.input), first_row = warp * kWarpRows;
+    const TileRows rows{block_rows.boundary, start_of(block_rows, first_row, 0), block_rows.stride, block_rows.count - first_row};
+    stage_raw(item, local.raw[warp], rows, 0, units);
+    item.barrier();  // local.places is now filled
+    Inputs inputs;
+#pragma unroll
+    for (int i = 0, token = item.thread() / 4; i < Tokens; i += kTokensAtOnce, token += kTokensAtOnce)
+      inputs.rows[i / kTokensAtOnce] = token < count ? local.places.inputs[token] : nullptr;
+    stage_tokens(item, local, inputs, 0, units);
+
+    Sums sums;
 #pragma unroll 1
     for (int first = 0; first < units; first += kStepUnits) {
-      item.barrier();
-      if (first % kTokenUnits == 0) stage_tokens(item, local, input, count, first);
-      if (first % kPieceUnits == 0) item.await_staged(), item.barrier();
-      decode(item, local, rows, first, units);
+      const int next = first + kStepUnits;
       item.await_staged();
       item.barrier();
-      if (const int next = first + kStepUnits; next % kPieceUnits == 0 && next < units)
-        stage_raw(item, local, rows, next, units);
-      sums.template add<kStepColumns, kWeightLine, kTokenLine>(
-          item, local.weights[0], &local.tokens[0][first % kTokenUnits * kUnitWeights], count);
+      if (next < units) stage_tokens(item, local, inputs, next, units);
+      Unit weights[RowTiles][kLaneUnits];
+#pragma unroll
+      for (int r = 0; r < RowTiles; ++r)
+#pragma unroll
+        for (int i = 0; i < kLaneUnits; ++i)
+          weights[r][i] = decode(local.raw[warp], rows, 16 * r + (lane + i * kSubgroup) / kStepUnits, first + lane % kStepUnits, units);
+      if (next % kPieceUnits == 0 && next < units) {
+        item.subgroup_barrier();
+        stage_raw(item, local.raw[warp], rows, next, units);
+      }
+      sums.add(item, weights, local.tokens[uint32_t(first) / kStepUnits % 2], count, local.scratch[warp]);
     }
+    store(item, sums, op.out + first_row, local, rows.count, count);
   }
 };
+
+template <class Type>
+void launch_quantised_gemm(Queue& queue, const ops::Gemm& op) {
+}
 
 }  // namespace strata

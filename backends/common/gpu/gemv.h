@@ -69,9 +69,7 @@ struct GemvKernel {
   Body rows;
   RowTiles tiles;
   int batches;
-  // Division takes tens of instructions in every thread, so a reciprocal replaces it. That is exact for 2²⁰ pairs.
-  static constexpr int kReciprocalBits = 40;
-  uint64_t input_reciprocal = (uint64_t(1) << kReciprocalBits) / op.pairs_per_input + 1;
+  Divisor pairs_per_input{op.pairs_per_input};
 
   STRATA_DEVICE void operator()(Item item) const {
     if (!op.prefetches || item.block_x() < op.fetch.blocks) item.await_previous_kernel();
@@ -101,7 +99,7 @@ struct GemvKernel {
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       tile.output[t] = group[2 + t];
-      tile.input[t] = uint32_t(tile.output[t]) * input_reciprocal >> kReciprocalBits;
+      tile.input[t] = pairs_per_input.quotient(tile.output[t]);
     }
     return batch < op.groups.words[0];
   }

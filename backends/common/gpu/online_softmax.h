@@ -86,10 +86,10 @@ class OnlineSoftmax {
     }
   }
 
-  // Writes each query's partial result to partial_of(query), unless that is null. With `merges`, the result of earlier
+  // Writes each query's partial result to partial_of(query), unless that is null. With `Merges`, the result of earlier
   // splits lies there, and this one is merged into it.
-  template <class PartialOf>
-  STRATA_DEVICE void store(bool merges, PartialOf partial_of) {
+  template <bool Merges, class PartialOf>
+  STRATA_DEVICE void store(PartialOf partial_of) {
     struct alignas(4 * Rows::kAdjacent) Adjacent {
       float at[Rows::kAdjacent];
     };
@@ -98,7 +98,7 @@ class OnlineSoftmax {
 #pragma unroll
       for (int r = 0; r < Rows::kRows; ++r) {
         float* const partial = partial_of(16 * t + Rows::row(item_, r));
-        const bool has_earlier = partial && merges;
+        const bool has_earlier = Merges && partial;
         const Quad earlier = has_earlier ? as<Quad>(partial + Shape::kValueSize) : Quad{{kLowestFloat}};
         const Merge merge(earlier.at[0], top_[t][r]);
         const float total = merge(earlier.at[1], sum_lanes(item_, total_[t][r], Rows::kRowLanes));
@@ -121,7 +121,7 @@ class OnlineSoftmax {
 #pragma unroll
           for (int c = 0; c < Rows::kColumns; ++c) {
             float& value = values[v][c / Rows::kAdjacent].at[c % Rows::kAdjacent];
-            value = merge(value, own.at[r][c]);
+            value = Merges ? merge(value, own.at[r][c]) : own.at[r][c];
           }
           if (partial) for_each_place(v, [](Adjacent& value, Adjacent& place) { place = value; });
         }

@@ -56,6 +56,41 @@ struct PortableTiles {
   }
 };
 
+// The product of two int8 tiles of 16 lines by 32 depths. Strides are in bytes.
+struct PortableInt8Tiles {
+  static constexpr int kOwned = 16 * 16 / kSubgroup;
+  static constexpr bool kTakesHalves = true;  // whether `multiply` can take 16 of the depths
+
+  struct Operand {
+    const uint32_t* words;
+    int stride;
+  };
+
+  static STRATA_DEVICE Operand load(Item, const void* tile, int stride) {
+    return {static_cast<const uint32_t*>(tile), stride / 4};
+  }
+  static STRATA_DEVICE Operand load_right(Item item, const void* tile, int stride) { return load(item, tile, stride); }
+
+  // Calls visit(i, row, column) for each of this lane's dot products.
+  template <class Visit>
+  static STRATA_DEVICE void for_each(Item item, Visit visit) {
+    const int lane = item.thread() % kSubgroup;
+#pragma unroll
+    for (int i = 0; i < kOwned; ++i) visit(i, i * (kSubgroup / 16) + lane / 16, lane % 16);
+  }
+
+  // dots[i] = start + left's line `row` · right's line `column`, over depths [16 * First, 16 * Last)
+  template <int First, int Last>
+  static STRATA_DEVICE void multiply(Item item, int (&dots)[kOwned], int start, Operand left, Operand right) {
+    for (int& dot : dots) dot = start;
+#pragma unroll 1
+    for (int word = 4 * First; word < 4 * Last; ++word)
+      for_each(item, [&](int i, int row, int column) {
+        dots[i] = dot4(left.words[row * left.stride + word], right.words[column * right.stride + word], dots[i]);
+      });
+  }
+};
+
 // Rounds two floats to bfloat16, and packs the first in the low half.
 STRATA_DEVICE uint32_t round_to_bfloats(float low, float high) {
   const auto rounded = [](float x) { return x != x ? 0x7FC0 : (to_bits(x) + 0x7FFF + (to_bits(x) >> 16 & 1)) >> 16; };

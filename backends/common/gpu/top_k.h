@@ -30,9 +30,17 @@ struct TopKKernel {
     float logit;
   };
 
+  static int local_bytes(const ops::TopK& op) { return sizeof(Shortlist) + op.experts * sizeof(Candidate) + 4 * op.top_k; }
+
   STRATA_DEVICE void operator()(Item item) const {
+    route(item, item.local_memory(), [](int, int) {});
+  }
+
+  // Calls choose(place, expert) for each choice. The ids are visible to the whole block afterwards.
+  template <class Choose>
+  STRATA_DEVICE void route(Item item, uint8_t* local, Choose choose) const {
     const size_t token = item.block_x();
-    Shortlist& shortlist = as<Shortlist>(item.local_memory());
+    Shortlist& shortlist = as<Shortlist>(local);
     Candidate* const candidates = &as<Candidate>(&shortlist + 1);
     float* const chosen = &as<float>(candidates + op.experts);
     const auto logit = [&](int e) { return op.logits[token * op.experts + e] + (op.biases ? op.biases[e] : 0); };
@@ -69,6 +77,7 @@ struct TopKKernel {
       if (place >= op.top_k) continue;
       op.ids[token * op.top_k + place] = e;
       chosen[place] = value;
+      choose(place, e);
     }
     item.barrier();
 
@@ -80,8 +89,7 @@ struct TopKKernel {
   }
 
   static void enqueue(Queue& queue, const ops::TopK& op) {
-    launch(queue, {op.tokens, 1, kMaxThreads, int(sizeof(Shortlist) + op.experts * sizeof(Candidate)) + 4 * op.top_k},
-           TopKKernel{op});
+    launch(queue, {op.tokens, 1, kMaxThreads, local_bytes(op)}, TopKKernel{op});
   }
 };
 

@@ -16,10 +16,10 @@ void list_kernels(std::vector<Entry>& entries) {
   entries.push_back(entry<ops::Dequantise, DequantiseKernel<Type>::enqueue>("shared"));
   if constexpr (kIsFloat<Type>) {
     entries.push_back(entry<ops::Gemv, launch_gemv_for_batch<FloatGemv, Type>>("subgroup"));
-    entries.push_back(entry<ops::Gemm, launch_gemm<FloatGemm, Type>>("shared"));
+    entries.push_back(entry<ops::Gemm, launch_float_gemm<Type>>("shared"));
   } else {
     entries.push_back(entry<ops::Gemv, launch_gemv_for_batch<QuantisedGemv, Type>>("subgroup"));
-    entries.push_back(entry<ops::Gemm, launch_gemm<QuantisedGemm, Type>>("shared"));
+    entries.push_back(entry<ops::Gemm, launch_quantised_gemm<Type>>("shared"));
   }
   entries.push_back(entry<ops::Gemv, PortableGemv<Type>::enqueue>("portable"));
   if constexpr (kHasOctets<Type>) {

@@ -12,6 +12,7 @@
 #include "gpu/portable_runner.h"
 #include "gpu/rms_norm.h"
 #include "gpu/rope.h"
+#include "gpu/route_token.h"
 #include "gpu/score_groups.h"
 #include "gpu/sort_by_expert.h"
 #include "gpu/top_k.h"
@@ -34,6 +35,9 @@ void list_entries(std::vector<Entry>& entries) {
       shared<TopKKernel>(),
       shared<SortByExpertKernel>(),
       shared<CacheLookupKernel>(),
+      shared<NormAndRouterKernel>(),
+      shared<TopKAndSortKernel>(),
+      shared<TopKAndLookupKernel>(),
       shared<FetchKernel>(),
       shared<OffloadSubmitKernel>(),
       shared<FetchStagedKernel>(),

@@ -45,11 +45,13 @@ inline void combine(Queue& queue, const ops::Combine& op) {
 inline void rms_norm(Queue& queue, const ops::RmsNorm& op) {
   const int width = op.out.width;
   for_each_item(queue, op.tokens, sizeof(float) * width * (op.sum.count + 4), [&op, width](int64_t token) {
-    float *const residual = op.residual + token * width, *const out = values_row(op.out, token);
+    const float* const source = op.source + token * width;
+    float* const out = values_row(op.out, token);
     weighted_sum(op.sum, token, width, out);
-    for (int i = 0; i < width; ++i) residual[i] += out[i];
-    const float inverse = inverse_norm(residual, width, op.epsilon);
-    for (int i = 0; i < width; ++i) out[i] = residual[i] * op.norm_weight[i] * inverse;
+    for (int i = 0; i < width; ++i) out[i] += source[i];
+    if (op.residual) std::copy_n(out, width, op.residual + token * width);
+    const float inverse = inverse_norm(out, width, op.epsilon);
+    for (int i = 0; i < width; ++i) out[i] = out[i] * op.norm_weight[i] * inverse;
     finish_row(op.out, token);
   });
 }
