@@ -7,7 +7,8 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from strata_core.engine.engine import DEFAULT_CONTEXT, DRAFTS, MAX_CONTEXT, Engine, checked_ids
+from strata_core.engine.context_plan import parse_context
+from strata_core.engine.engine import DRAFTS, Engine, checked_ids
 from strata_core.engine.generation import Generation, Prompter
 from strata_core.engine.request import parse_request
 from strata_core.engine.sampler import Sampling
@@ -18,7 +19,6 @@ from strata_core.experts.stats import CacheStats
 from strata_core.models.architectures import read_network
 from strata_core.runtime.registry import open_backend
 from strata_core.text.conversation import Json
-from strata_core.util.checks import checked_integer
 from strata_core.util.errors import InputError, quoted
 from strata_core.weights.gguf_file import ModelFile
 
@@ -35,6 +35,11 @@ class Model:
     def stats(self) -> CacheStats:
         """The expert cache's totals so far."""
         return self._engine.stats
+
+    @property
+    def max_context(self) -> int:
+        """The most tokens that a prompt and its answer can have."""
+        return self._engine.sequence.capacity
 
     def tokenize(self, text: str) -> list[int]:
         """Returns the ids of the text, with no chat template."""
@@ -126,7 +131,7 @@ def load(
     path: PathName,
     backend: str = "auto",
     expert_cache: str | int = "auto",
-    max_context: int = DEFAULT_CONTEXT,
+    max_context: str | int = "auto",
     *,
     device: int | None = None,
     prefill: str | int = "auto",
@@ -140,6 +145,7 @@ def load(
     """Open a GGUF model by its file, any of its shards, or their folder.
 
     `expert_cache` and `host_cache` are "auto", a number of slots, a size such as "4GiB", or a share such as "25%".
+    `max_context` is the most tokens of a prompt and its answer; "auto" is the model's own, as far as memory allows.
     `prefill` is the tokens of a prompt that are read at a time: "auto", "auto:N" for at most N, or N.
     `ssd_streaming` reads experts from the disk; None does so if they do not fit in RAM.
     `warm_from` is a profile to fill the cache from, and `expert_profile` is one to record.
@@ -148,10 +154,10 @@ def load(
     `kv` as "int8" stores the KV cache in little more than half the memory, with some loss.
     """
     request = parse_request(expert_cache, prefill, ssd_streaming, host_cache, kv)
-    capacity = checked_integer(max_context, "max_context", 1, MAX_CONTEXT)
+    context = parse_context(max_context)
     if not isinstance(draft, str) or draft not in DRAFTS:
         raise InputError(f"draft must be one of {', '.join(DRAFTS)}, not {quoted(draft)}")
     with ModelFile(path) as file:
         network, log = read_network(file, draft), requested_log()
         history = open_history(file, network.profiled_experts, warm_from, expert_profile)
-        return Model(Engine(open_backend(backend, device), network, request, capacity, history, draft), file.name, log)
+        return Model(Engine(open_backend(backend, device), network, request, context, history, draft), file.name, log)

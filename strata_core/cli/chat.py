@@ -11,6 +11,7 @@ from strata_core.cli.answer import Answer
 from strata_core.cli.loading import PendingModel, require_answer_room
 from strata_core.cli.output import note, prompt
 from strata_core.cli.prompt import opening_messages
+from strata_core.engine.context_plan import context_limit
 from strata_core.engine.engine import Engine
 from strata_core.engine.sampler import Sampling
 from strata_core.text.chat import ChatPrompt, ChatTemplate, has_chat_template
@@ -71,20 +72,19 @@ class Chat:
 
     def __init__(self, pending: PendingModel, arguments: Namespace, sampling: Sampling) -> None:
         self._pending, self._sampling = pending, sampling
-        self._limit, self._capacity = arguments.max_tokens, arguments.max_context
+        self._limit, self._max_context = arguments.max_tokens, arguments.max_context
         if not has_chat_template(pending.file.metadata):
             raise ModelFileError("the model file has no chat template, so it cannot chat: give a prompt with -p or -f")
         self._template = ChatTemplate(pending.file.metadata, pending.tokenizer)
         self._messages = opening_messages(arguments)
-        self._prompt(Message("user", "?"))
+        shortest = self._prompt(Message("user", "?")).ids
+        require_answer_room(len(shortest), self._limit, context_limit(pending.file, self._max_context), "conversation")
 
     def _prompt(self, question: Message) -> ChatPrompt:
-        chat = self._template.prompt(Conversation([*self._messages, question]), self._pending.network.vocabulary)
-        require_answer_room(len(chat.ids), self._limit, self._capacity, "conversation")
-        return chat
+        return self._template.prompt(Conversation([*self._messages, question]), self._pending.network.vocabulary)
 
     def run(self) -> None:
-        with self._pending.load(self._capacity) as model:
+        with self._pending.load(self._max_context) as model:
             note("Ctrl-C stops an answer, and Ctrl-D leaves.")
             for line in _typed_lines():
                 try:
@@ -95,12 +95,14 @@ class Chat:
                     note("")
 
     def _turn(self, model: Engine, question: Message) -> None:
-        chat = self._prompt(question)
-        room = self._capacity - len(chat.ids) + 1  # the last token generated never enters the KV cache
+        chat, capacity = self._prompt(question), model.sequence.capacity
+        remedy = model.runner.context.remedy("--max-context")
+        require_answer_room(len(chat.ids), self._limit, capacity, "conversation", remedy)
+        room = capacity - len(chat.ids) + 1  # the last token generated never enters the KV cache
         answer = Answer(model, self._pending.tokenizer, chat.ids, self._limit or room, self._sampling)
         with _stoppable(answer.tokens()) as tokens:
             answer.stream(tokens)
             self._messages += [question, _reply(chat, answer.generated)]
             if not self._limit and len(answer.generated) == room:
-                note(f"the answer stops here, as the context of {self._capacity:,} is full: raise --max-context")
+                note(f"the answer stops here, as the context of {capacity:,} is full: {remedy}")
             answer.summarise()

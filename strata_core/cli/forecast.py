@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 from strata_core.cli import options
-from strata_core.engine.engine import DEFAULT_CONTEXT
 from strata_core.engine.expert_memory import ExpertMemory
 from strata_core.engine.model_memory import ModelMemory
 from strata_core.engine.request import parse_request
@@ -36,12 +35,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     machine.add_argument("--ram", type=_size, metavar="SIZE", help="its available RAM (default: this machine's)")
     machine.add_argument("--arch", metavar="NAME", help=f"its architecture (default: {_USUAL_GPU}, or the CPU's)")
     options.add_memory(parser)
-    options.add_context(parser, DEFAULT_CONTEXT)
+    options.add_context(parser)
 
 
 def is_wanted(arguments: Namespace) -> bool:
     is_described = any(given is not None for given in (arguments.vram, arguments.ram, arguments.arch))
-    has_options = options.memory_request(arguments) != parse_request() or arguments.max_context != DEFAULT_CONTEXT
+    has_options = options.memory_request(arguments) != parse_request() or arguments.max_context is not None
     if has_options and not is_described:
         raise InputError("a plan needs a machine: describe one with --vram or --ram")
     return is_described
@@ -65,6 +64,8 @@ def forecast(file: ModelFile, arguments: Namespace, whole_model: bool) -> dict[s
             "prompt_headroom_bytes": plan.headroom,
             "cache_bytes": plan.cache.nbytes,
             "cache_slots": plan.cache.slots,
+            "max_context": plan.context.tokens if plan.context else 0,
+            "kv_cache_bytes": plan.context.pages * plan.context.page_bytes if plan.context else 0,
             "ssd_streaming": plan.host_cache is not None,
             "host_cache_bytes": plan.host_cache.nbytes if plan.host_cache else 0,
             "device_bytes": dict(backend.memory.taken().most_common()),

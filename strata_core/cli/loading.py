@@ -18,6 +18,8 @@ from strata_core.weights.experts import ExpertSet
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.hub import resolve_model
 
+_RAISE = "raise --max-context"
+
 
 class PendingModel:
     """A model that is checked and mapped, but not loaded. A command checks its input against it, then calls `load`."""
@@ -48,7 +50,7 @@ class PendingModel:
         self._history = replace(self._history, recording=recording)
         return recording
 
-    def load(self, max_context: int) -> Engine:
+    def load(self, max_context: int | None) -> Engine:
         with self.file:
             backend, budget = self._backend or open_backend(*self._device), self._request.expert_cache
             # The cache is made last, so refuse one that is too small now.
@@ -57,12 +59,12 @@ class PendingModel:
             return Engine(backend, self.network, self._request, max_context, self._history, self._draft)
 
 
-def require_context(tokens: int, max_context: int, purpose: str) -> None:
+def require_context(tokens: int, max_context: int, purpose: str, remedy: str = _RAISE) -> None:
     if tokens > max_context:
-        raise InputError(f"{tokens:,} tokens {purpose} overflow the context of {max_context:,}: raise --max-context")
+        raise InputError(f"{tokens:,} tokens {purpose} overflow the context of {max_context:,}: {remedy}")
 
 
-def require_answer_room(tokens: int, limit: int | None, max_context: int, name: str) -> None:
-    require_context(tokens, max_context, f"of {name}")
+def require_answer_room(tokens: int, limit: int | None, max_context: int, name: str, remedy: str = _RAISE) -> None:
+    require_context(tokens, max_context, f"of {name}", remedy)
     if limit:  # the last token generated never enters the KV cache
-        require_context(tokens + limit - 1, max_context, f"of {name} and answer")
+        require_context(tokens + limit - 1, max_context, f"of {name} and answer", remedy)

@@ -3,7 +3,8 @@
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 
-from strata_core.engine.engine import DRAFTS, MAX_CONTEXT
+from strata_core.engine.context_plan import MAX_CONTEXT
+from strata_core.engine.engine import DRAFTS
 from strata_core.engine.request import KV_TYPES, Request, parse_request
 from strata_core.engine.sampler import Sampling
 from strata_core.runtime.registry import load_plugin
@@ -103,9 +104,20 @@ def add_draft(parser: ArgumentParser) -> None:
     )
 
 
-def add_context(parser: ArgumentParser, default: int) -> None:
+def context(text: str) -> int | None:
+    """Parses --max-context, which is None for auto."""
+    try:
+        return None if word(text) == "auto" else integer(1)(text)
+    except ArgumentTypeError:
+        raise ArgumentTypeError(f"must be an integer from 1 to {MAX_CONTEXT:,}, or auto, not {text!r:.60}") from None
+
+
+def add_context(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--max-context", type=integer(1), default=default, metavar="N", help="tokens to make room for (%(default)s)"
+        "--max-context",
+        type=context,
+        metavar="N",
+        help="most tokens of a prompt and its answer (auto: the model's own, as far as memory allows)",
     )
 
 

@@ -9,7 +9,8 @@ from strata_core.cli.chat import Chat
 from strata_core.cli.loading import PendingModel, require_answer_room
 from strata_core.cli.output import note
 from strata_core.cli.prompt import add_prompt, names_a_prompt, note_unread_input, prompt_text, text_ids
-from strata_core.engine.engine import DEFAULT_CONTEXT, checked_ids
+from strata_core.engine.context_plan import context_limit
+from strata_core.engine.engine import checked_ids
 from strata_core.engine.sampler import Sampling
 from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.errors import ModelFileError
@@ -23,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     options.add_loading(parser)
     options.add_draft(parser)
-    options.add_context(parser, DEFAULT_CONTEXT)
+    options.add_context(parser)
     options.add_sampling(parser, "sampling", Sampling(temperature=0.7, top_k=40, top_p=0.95))
 
 
@@ -48,7 +49,7 @@ def execute(arguments: Namespace) -> None:
     pending = PendingModel(arguments, arguments.draft)
     ids = checked_ids(arguments.ids if text is None else text_ids(arguments, pending, text), pending.network.vocabulary)
     tokenizer = _tokenizer_if_any(pending)
-    require_answer_room(len(ids), limit, arguments.max_context, "prompt")
+    require_answer_room(len(ids), limit, context_limit(pending.file, arguments.max_context), "prompt")
 
     with pending.load(arguments.max_context) as model:
         note_unread_input()

@@ -11,7 +11,6 @@ from typing import Any
 from strata_core.cli import options
 from strata_core.cli.loading import PendingModel
 from strata_core.cli.output import note
-from strata_core.engine.engine import DEFAULT_CONTEXT
 from strata_core.engine.generation import Prompter
 from strata_core.engine.sampler import Sampling
 from strata_core.text.chat import ChatTemplate, has_chat_template
@@ -72,7 +71,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_sampling(parser, "sampling, where a request does not say", Sampling(temperature=1.0))
     options.add_loading(parser)
     options.add_draft(parser)
-    options.add_context(parser, DEFAULT_CONTEXT)
+    options.add_context(parser)
 
 
 def _key(arguments: Namespace) -> str | None:

@@ -6,6 +6,7 @@ from collections import abc
 import numpy as np
 from numpy.typing import NDArray
 
+from strata_core.engine.context_plan import MAX_CONTEXT
 from strata_core.engine.drafters import Drafter, LookupDrafter, MtpDrafter
 from strata_core.engine.executor import LostStepError
 from strata_core.engine.handle import Handle
@@ -24,8 +25,6 @@ from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.checks import checked_array, checked_integer
 from strata_core.util.errors import InputError
 
-MAX_CONTEXT = 1 << 22
-DEFAULT_CONTEXT = 8192
 DRAFTS = ("off", "lookup", "mtp")
 
 
@@ -40,17 +39,26 @@ class Engine(Handle):
     """A loaded model. A lock guards its methods, but whoever uses its `sequence` directly must be its only user."""
 
     def __init__(
-        self, backend: Backend, network: Network, request: Request, capacity: int, history: History, draft: str
+        self,
+        backend: Backend,
+        network: Network,
+        request: Request,
+        max_context: int | None,
+        history: History,
+        draft: str,
     ) -> None:
+        """A `max_context` of None is the model's own, as far as memory allows."""
         super().__init__(backend)
         with self._opening():
             self.backend, self.network, self.metadata = backend, network, network.weights.file.metadata
             self._at_close.callback(history.close)
-            if capacity > (trained := network.weights.file.integer("{arch}.context_length", capacity)):
+            if max_context and max_context > (
+                trained := network.weights.file.integer("{arch}.context_length", max_context)
+            ):
                 logging.getLogger("strata").warning(
-                    f"max_context is {capacity:,}, but the model is for {trained:,} tokens: more may make no sense"
+                    f"max_context is {max_context:,}, but the model is for {trained:,} tokens: more may make no sense"
                 )
-            memory = ModelMemory(backend, network, request, capacity, drafts=draft != "off")
+            memory = ModelMemory(backend, network, request, max_context, drafts=draft != "off")
             memory.plan.announce(backend)
             self.runner = ModelRunner(memory, history)
             self.sequence = Sequence(self.runner)

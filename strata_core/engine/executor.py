@@ -67,16 +67,17 @@ class Executor:
                 return
             if experts:
                 experts.cache.refill()
-            if experts and experts.offload:
+            is_fixed = not experts or experts.cache.is_fixed  # a loan to the KV cache changes this, and so the kernels
+            if experts and experts.offload and not is_fixed:
                 with experts.offload.decode((program, sizes)) as offloads:
-                    self._run_counted((program, sizes, offloads), experts, program, sizes)
+                    self._run_counted((program, sizes, "counted", offloads), experts, program, sizes)
                 if not (offloads and experts.offload.timed_out):
                     return
                 if not can_repeat:
                     raise LostStepError(
                         "the CPU stalled in its share of a step, which was lost; STRATA_CPU_SHARE=0 avoids it"
                     )
-            self.commands.get((program, sizes), self.kernels(program, *sizes)).run()
+            self.commands.get((program, sizes, is_fixed), self.kernels(program, *sizes)).run()
 
     def _run_counted(self, key: Hashable, experts: ExpertRunner, program: Program, sizes: tuple[int, ...]) -> None:
         def kernels() -> Iterator[ops.Operation]:

@@ -60,7 +60,7 @@ class Generation:
             if len(ids) > self._capacity:
                 raise ParameterError(
                     f"{len(ids):,} tokens of prompt overflow the context of {self._capacity:,}: "
-                    "send less, or raise --max-context",
+                    f"send less, or {model.runner.context.remedy('--max-context')}",
                     "messages" if chat else "prompt",
                     "context_length_exceeded",
                 )

@@ -1,6 +1,7 @@
 """Divides the device's free memory between the arena, whose size goes with the prefill chunk, and the expert cache.
 
-It plans by allocating, and by giving back what does not suit. So a plan that has been made holds.
+It plans by allocating, and by giving back what does not suit. So a plan that has been made holds. The KV cache's pages
+are only counted: they will lie in the expert cache's slots, or in memory that the plan leaves free.
 """
 
 import logging
@@ -8,7 +9,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import product
 
+from strata_core.engine.context_plan import ContextPlan, ContextPlanner, PageDemand
 from strata_core.engine.placement import Placement
 from strata_core.engine.request import MIN_CHUNK, Request
 from strata_core.experts.budget import Budget
@@ -28,6 +31,7 @@ _WORK_SHARE = 1 / 4  # of what it shares with an automatic cache, the most that 
 _DRIVER_SHARE = 1 / 4  # of VRAM_HEADROOM_MIB, what a GPU needs beside a named cache, for kernels and graphs
 _HOST_SHARE = 4 / 5  # of the RAM that can be spared, the most that an automatic host cache takes
 _FEW_TOKENS = 4  # a cache that holds the experts of fewer tokens than this seldom hits
+_NO_PAGES = PageDemand(0, 0, 1, None)
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,13 @@ class MemoryPlan:
     cache: CachePlan
     host_cache: CachePlan | None = None  # on the disk tier
     useful_slots: int = 0
+    context: ContextPlan | None = None  # for a whole model
 
     def lines(self) -> list[str]:
+        first, *others = self._expert_lines()
+        return [first, *([str(self.context)] if self.context else []), *others]
+
+    def _expert_lines(self) -> list[str]:
         chunks = f"{format_size(self.headroom)} of prompt headroom (chunks of {self.chunk:,} tokens)"
         if not self.cache.experts:
             return [f"a dense model, with {chunks}"]
@@ -75,25 +84,50 @@ def plan_memory(
     placement: Placement,
     chunks: Sequence[int],
     work_space: Callable[[int], Sequence[Tensor]],
+    context: ContextPlanner | None = None,
 ) -> tuple[MemoryPlan, list[Pool], HostCache | None]:
     """Allocates the `work_space` of the first chunk that fits, and the caches with what is left."""
     memory, planner = backend.memory, experts and _CachePlanner(backend, experts, request, placement)
     host_cache = planner.host_cache(passes_through=True) if planner and planner.would_take_the_ram() else None
-    for chunk in chunks:
+    attempts = list(product(context.lengths if context else [0], chunks))
+    for tokens, chunk in attempts:
+        demand = context.demand(tokens, chunk) if context else _NO_PAGES
         try:
             with memory.all_or_nothing():
                 headroom = memory.bind(work_space(chunk), "work space").nbytes
-                pools = planner.pools(chunk, headroom) if planner else []
+                pools = planner.pools(chunk, headroom, demand) if planner else []
+                plans = tuple(pool.plan for pool in pools)
+                _require_free(backend, demand.own_bytes(plans), demand)
             break
         except NoRoomError:
-            if chunk == chunks[-1]:
+            if (tokens, chunk) == attempts[-1]:
                 raise
-    if not (planner and experts):
-        return MemoryPlan(chunk, headroom, CachePlan((), 0)), [], None
-    cache = CachePlan(tuple(pool.plan for pool in pools), len(experts.layers) * experts.count)
-    host_cache = host_cache or planner.host_cache(passes_through=cache.is_complete)
-    useful = _FEW_TOKENS * len(experts.layers) * experts.top_k
-    return MemoryPlan(chunk, headroom, cache, host_cache.plan if host_cache else None, useful), pools, host_cache
+    layers = len(experts.layers) if experts else 0
+    cache = CachePlan(plans, layers * experts.count if experts else 0)
+    if planner and not host_cache:
+        never_misses = cache.is_complete and (
+            not demand.lendable_pages(plans) or demand.own_bytes() <= _spare_bytes(backend, placement)
+        )
+        host_cache = planner.host_cache(never_misses, backend.device.unified_memory * demand.own_bytes(plans))
+    spare = _spare_bytes(backend, placement) - placement.paged_bytes
+    planned = context.plan(demand, chunk, plans, spare) if context else None
+    useful = _FEW_TOKENS * layers * experts.top_k if experts else 0
+    plan = MemoryPlan(chunk, headroom, cache, host_cache.plan if host_cache else None, useful, planned)
+    return plan, pools, host_cache
+
+
+def _require_free(backend: Backend, nbytes: int, demand: PageDemand) -> None:
+    if nbytes > (free := backend.memory.free_bytes()):
+        where = f"{backend.device.name} ({format_size(free)} free)"
+        raise NoRoomError(f"no room for {format_size(nbytes)} of {demand} in {where}")
+
+
+def _spare_bytes(backend: Backend, placement: Placement) -> int:
+    """Returns the free memory that an automatic size may take."""
+    free = backend.memory.free_bytes()
+    if backend.device.unified_memory and not placement.disk:  # the system needs its share of the same RAM
+        free = min(free, backend.memory.pinnable)
+    return max(0, free - backend.settings.integer("VRAM_HEADROOM_MIB") * MIB)
 
 
 class _CachePlanner:
@@ -101,35 +135,35 @@ class _CachePlanner:
 
     def __init__(self, backend: Backend, experts: ExpertSet, request: Request, placement: Placement) -> None:
         self._device, self._memory, self._experts, self._request = backend.device, backend.memory, experts, request
-        self._disk, self._in_place = placement.disk, placement.in_place
+        self._backend, self._placement, self._disk = backend, placement, placement.disk
         self._spared = backend.settings.integer("VRAM_HEADROOM_MIB") * MIB
 
-    def pools(self, chunk: int, headroom: int) -> list[Pool]:
+    def pools(self, chunk: int, headroom: int, demand: PageDemand) -> list[Pool]:
         """Allocates the expert cache beside the work space for `chunk`, or says that a shorter chunk is needed."""
         budget, name, free = self._request.expert_cache, self._device.name, self._memory.free_bytes()
         if budget.unit != "auto":
-            plan, room = self._plan(budget), max(0, free - self._device.is_gpu * _DRIVER_SHARE * self._spared)
+            _require_free(self._backend, demand.own_bytes(), demand)
+            driver = self._device.is_gpu * _DRIVER_SHARE * self._spared
+            plan, room = self._plan(budget), max(0, free - demand.own_bytes() - driver)
             if plan.nbytes > room:
                 size = format_size(plan.nbytes)
                 raise NoRoomError(f"an expert cache of {size} does not fit: {name} has room for {format_size(room)}")
             return self._allocate(plan)
         if self._reads_in_place():
             return []
-        spare = self._spare_bytes()
+        spare = _spare_bytes(self._backend, self._placement)
         crowds_the_cache = spare < self._experts.nbytes and headroom > _WORK_SHARE * (headroom + spare)
         if crowds_the_cache and chunk > _SHORT_CHUNK and self._request.chunk_may_yield:
             raise NoRoomError("the work space crowds the cache")
         try:
+            largest = self._plan(Budget("bytes", Fraction(spare)))
+            if demand.own_bytes(largest.pools) > spare - largest.nbytes:  # too few slots, or too small for pages
+                _require_free(self._backend, demand.own_bytes(), demand)
+                spare, free = max(0, spare - demand.own_bytes()), free - demand.own_bytes()
             return self._allocate_most(spare)
         except InputError as error:
             spared = f"STRATA_VRAM_HEADROOM_MIB spares {format_size(self._spared)}"
             raise NoRoomError(f"{name} has {format_size(free)} free and {spared}, so {error}") from None
-
-    def _spare_bytes(self) -> int:
-        free = self._memory.free_bytes()
-        if self._device.unified_memory and not self._disk:  # the system needs its share of the same RAM
-            free = min(free, self._memory.pinnable)
-        return max(0, free - self._spared)
 
     def would_take_the_ram(self) -> bool:
         """Returns whether the expert cache would: on unified memory, unless a cap such as the GTT is far lower."""
@@ -139,12 +173,13 @@ class _CachePlanner:
     def _reads_in_place(self) -> bool:
         """On unified memory a slot is a second copy, which pays only if the mapping is slow and most experts fit."""
         parts, nbytes = [part for layer in self._experts.layers.values() for part in layer.parts], self._experts.nbytes
-        if not self._device.unified_memory or self._disk or (not self._in_place and self._spare_bytes() >= nbytes):
+        in_place, spare = self._placement.in_place, _spare_bytes(self._backend, self._placement)
+        if not self._device.unified_memory or self._disk or (not in_place and spare >= nbytes):
             return False
         return (
             all(part.offset % ALIGNMENT == part.stride % ALIGNMENT == 0 for part in parts)
             and all(self._memory.map(part.tensor) for part in parts)
-            and (self._in_place or self._spare_bytes() < nbytes / 2)
+            and (in_place or spare < nbytes / 2)
         )
 
     def _plan(self, budget: Budget, name: str = "expert cache") -> CachePlan:
@@ -161,11 +196,14 @@ class _CachePlanner:
                 return self._allocate(plan)
             nbytes = plan.nbytes * 15 // 16
 
-    def host_cache(self, passes_through: bool) -> HostCache | None:
-        """Allocates the disk tier's cache. With `passes_through` it would hold second copies, so `auto` is small."""
+    def host_cache(self, passes_through: bool, promised: int = 0) -> HostCache | None:
+        """Allocates the disk tier's cache. With `passes_through` it would hold second copies, so `auto` is small.
+
+        The `promised` bytes of RAM are left to the KV cache.
+        """
         if not self._disk:
             return None
-        budget, spare = self._request.host_cache, self._memory.pinnable
+        budget, spare = self._request.host_cache, max(0, self._memory.pinnable - promised)
         if budget.unit == "auto" and passes_through:
             budget = Budget("slots", Fraction(_FEW_TOKENS * self._experts.top_k))
         elif budget.unit == "auto":

@@ -5,7 +5,9 @@ from functools import cache
 import numpy as np
 
 from strata_core import ops
+from strata_core.engine.context_plan import ContextPlanner, context_limit
 from strata_core.engine.memory_plan import chunk_sizes, plan_memory
+from strata_core.engine.page_supply import PageSupply
 from strata_core.engine.placement import place_weights
 from strata_core.engine.request import Request
 from strata_core.engine.tracing import MAX_DECODE_TOKENS, ModelPrograms
@@ -21,11 +23,12 @@ from strata_core.runtime.self_check import build_and_check
 
 
 class ModelMemory:
-    """A model's memory. Weights and the KV cache come first; the arena and the expert cache divide what is left."""
+    """A model's memory. Weights come first; the arena, the expert cache and the KV cache divide what is left."""
 
     def __init__(
-        self, backend: Backend, network: Network, request: Request, capacity: int, drafts: bool = False
+        self, backend: Backend, network: Network, request: Request, max_context: int | None, drafts: bool = False
     ) -> None:
+        capacity = context_limit(network.weights.file, max_context)
         self.backend, self.network, self.cache = backend, network, SequenceCache(capacity, request.kv)
         experts, top_k = network.experts, network.experts.top_k if network.experts else 1
         sequence_cache = self.cache
@@ -35,7 +38,9 @@ class ModelMemory:
             return ModelPrograms(backend, network.model, sequence_cache, chunk, drafts, prefetches)
 
         # The first trace finds the KV caches and states, and refuses bad options before anything is compiled.
-        first = traced(chunk_sizes(backend, request, capacity, top_k)[0], False, backend.has_tiles)
+        wanted_chunk = chunk_sizes(backend, request, capacity, top_k)[0]
+        first = traced(wanted_chunk, False, backend.has_tiles)
+        context = ContextPlanner(self.cache, max_context is None, top_k, may_borrow=request.expert_cache.unit == "auto")
         build_and_check(backend, network.types)
         is_chunked = backend.has_tiles and any(
             isinstance(op, ops.ChunkedDeltaRule) for op in first.prefill.whole.operations
@@ -45,13 +50,20 @@ class ModelMemory:
         memory = backend.memory
         for entry in self.cache.entries.values():
             memory.bind([entry.tensor], entry.purpose)
+        self.page_tables = {
+            layout: memory.empty((layout.rows, len(layout.sizes)), np.uint64, "page tables")
+            for layout in self.cache.layouts.values()
+        }
+        for layout, table in self.page_tables.items():
+            layout.place(table)
         states = list(self.cache.states.values())
         self.states = memory.bind(states, "recurrent state") if states else NULL
         count = (1 + drafts) * bool(states)  # one near the prompt's end, and one before each draft
         self.checkpoints = [memory.allocate(self.states.nbytes, "recurrent state") for _ in range(count)]
 
         weights = network.weights.resident
-        beside_experts = sum(weight.data.nbytes for weight in weights) if backend.device.unified_memory else 0
+        kv_bytes = context.demand(context.lengths[0], wanted_chunk).own_bytes()
+        beside_experts = kv_bytes + sum(each.data.nbytes for each in weights) if backend.device.unified_memory else 0
         stored = [weight.stored for weight in weights if weight.stored]
         sample = experts.largest_tensor if experts else max(stored, key=lambda tensor: tensor.nbytes)
         host_bytes = beside_experts + experts.nbytes if experts else 0  # the disk tier would only copy a dense model
@@ -67,10 +79,15 @@ class ModelMemory:
 
         chunks = chunk_sizes(backend, request, capacity, top_k, self.chunk_multiple)
         self.queues = open_queues(backend)
-        self.plan, pools, host_cache = plan_memory(backend, experts, request, placement, chunks, work_space)
+        self.plan, pools, host_cache = plan_memory(backend, experts, request, placement, chunks, work_space, context)
+        assert self.plan.context
+        self.context = self.plan.context
         self.groups = work_space(self.plan.chunk)[0]
         self.programs = traced(self.plan.chunk, prefetches, backend.has_tiles)
         self.programs.place()
         memory.bind([self.programs.pinned_inputs.words], "input", pinned=True)
         memory.bind([self.programs.pinned_logits], "logits", pinned=True)
-        self.expert_cache = experts and ExpertCache(backend, experts, self.queues, pools, host_cache, preloads=True)
+        self.expert_cache = experts and ExpertCache(
+            backend, experts, self.queues, pools, host_cache, preloads=True, expects_loans=self.context.expects_loans
+        )
+        self.pages = PageSupply(backend, self.context, self.expert_cache, pools)

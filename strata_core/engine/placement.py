@@ -1,6 +1,6 @@
 """Chooses where a model's weights are read from: the file's mapping, copies of it, or the disk."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -24,10 +24,11 @@ _SLOW = 1.15  # times as long as the device's own memory; a smaller gap is not w
 class Placement:
     disk: Disk | None  # on the disk tier
     in_place: bool  # the device reads the file's mapping about as fast as its own memory
+    paged_bytes: int = 0  # of a file that a processor reads from the page cache, which still shows as available RAM
 
 
 def place_weights(
-    backend: Backend, request: Request, shards: Iterable[Shard], host_bytes: int, sample: FileTensor
+    backend: Backend, request: Request, shards: Sequence[Shard], host_bytes: int, sample: FileTensor
 ) -> Placement:
     """The disk tier is taken on request, or if the host cannot spare `host_bytes`. `sample` is a large matrix."""
     if host_bytes > backend.memory.pinnable if request.ssd_streaming is None else request.ssd_streaming:
@@ -35,7 +36,8 @@ def place_weights(
         backend.memory.before_release(disk.close)
         return Placement(disk, in_place=False)
     device = backend.device
-    return Placement(None, device.unified_memory and not (device.is_gpu and mapping_is_slow(backend, sample)))
+    in_place = device.unified_memory and not (device.is_gpu and mapping_is_slow(backend, sample))
+    return Placement(None, in_place, 0 if device.is_gpu else sum(shard.nbytes for shard in shards))
 
 
 def mapping_is_slow(backend: Backend, sample: FileTensor) -> bool:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from strata_core.engine.executor import Executor
 from strata_core.engine.model_memory import ModelMemory
+from strata_core.engine.pager import Pager
 from strata_core.engine.tracing import MAX_DECODE_TOKENS, ForwardPass
 from strata_core.engine.weight_loader import copy_weights
 from strata_core.experts.profiles.history import History
@@ -19,21 +20,18 @@ from strata_core.weights.shards import LOOKUP_TABLE
 Logits = NDArray[np.float32]  # [rows, vocabulary]: a view of pinned memory, valid until the next step
 
 _KEPT_GRAPHS = 80
-_POSITIONS_AT_ONCE = 4096  # bounds the host's memory while it computes a table in float64
 
 
 class ModelRunner:
     def __init__(self, memory: ModelMemory, history: History) -> None:
         self._memory, self._programs, backend = memory, memory.programs, memory.backend
-        self.plan, self.capacity, self.chunk_multiple = memory.plan, memory.cache.capacity, memory.chunk_multiple
+        self.plan, self.context, self.chunk_multiple = memory.plan, memory.context, memory.chunk_multiple
         self.is_recurrent = bool(memory.states)
         copy_weights(backend.memory, memory.to_copy, memory.disk)
-        for table, _, rows in memory.cache.entries.values():
-            for first in range(0, self.capacity, _POSITIONS_AT_ONCE) if rows else ():
-                positions = range(first, min(first + _POSITIONS_AT_ONCE, self.capacity))
-                backend.memory.upload(table[first:], rows(positions))  # type: ignore[misc]
-        for table, pages in memory.cache.pages.items():
-            backend.memory.upload(table, pages.address + pages.row_bytes * np.arange(pages.shape[0], dtype=np.uint64))
+        for table, _, contents in memory.cache.entries.values():
+            if contents:
+                backend.memory.upload(table, contents())
+        self.pager = Pager(backend.memory, memory.pages, memory.page_tables, self.context.page_bytes)
         experts = None
         if cache := memory.expert_cache:
             top_k = cache.experts.top_k

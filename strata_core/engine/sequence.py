@@ -19,8 +19,8 @@ class Sequence:
     """The tokens in a model's KV cache. The logits that it returns are valid until its next call."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self._runner, self._cached = runner, CachedTokens(runner.is_recurrent)
-        self.capacity, self.chunk = runner.capacity, runner.plan.chunk
+        self._runner, self._pager, self._cached = runner, runner.pager, CachedTokens(runner.is_recurrent)
+        self.capacity, self.chunk = runner.context.tokens, runner.plan.chunk
         self._draft_start = 0
 
     @property
@@ -29,20 +29,28 @@ class Sequence:
 
     def require_capacity(self, tokens: int) -> None:
         if tokens > self.capacity:
-            raise InputError(f"{tokens:,} tokens overflow the context of {self.capacity:,}: raise max_context")
+            remedy = self._runner.context.remedy("max_context")
+            raise InputError(f"{tokens:,} tokens overflow the context of {self.capacity:,}: {remedy}")
 
     def require_room(self, tokens: int) -> None:
         self.require_capacity(self.length + tokens)
 
     def reusable(self, prompt: abc.Sequence[int]) -> int:
-        return self._cached.reusable(prompt)
+        shared = self._cached.reusable(prompt)
+        return shared if self._pager.can_resume(shared) else 0
+
+    def _rewind(self, length: int) -> None:
+        self._pager.rewind()
+        self._cached.truncate(length)
 
     def clear(self) -> None:
-        self._cached.truncate(0)  # at position 0 the kernels ignore a recurrent state
+        self._rewind(0)  # at position 0 the kernels ignore a recurrent state
 
     def _run(self, ids: abc.Sequence[int], is_prefill: bool, logit_rows: int) -> Logits:
         """Runs one step on these tokens. If that is interrupted, only `clear` or `restore` may follow."""
         first = self.length
+        if first + len(ids) > self._pager.covered:
+            self._pager.cover(first, first + len(ids), self._cached.prefilled)
         self._cached.ids.extend(ids)
         logits = self._runner.forward(self._cached.ids, first, is_prefill, logit_rows)
         if is_prefill:
@@ -87,12 +95,14 @@ class Sequence:
     def draft(self, ids: abc.Sequence[int]) -> NDArray[np.float32]:
         """Returns the MTP head's logits after `ids`, which are not added. The last call had all but their last."""
         self.require_room(len(ids))
-        return np.asarray(self._runner.draft(ids[-1], self.length + len(ids) - 1, is_first=len(ids) == 1)[0])
+        if (stop := self.length + len(ids)) > self._pager.covered:
+            self._pager.cover(self.length, stop, self._cached.prefilled)
+        return np.asarray(self._runner.draft(ids[-1], stop - 1, is_first=len(ids) == 1)[0])
 
     def restore(self, prompt: abc.Sequence[int], generated: abc.Sequence[int]) -> Logits:
         """Holds just these tokens, with the bits that an unbroken generation has, and returns the last one's logits."""
         runner, cached, reused = self._runner, self._cached, self.reusable(prompt)
-        cached.truncate(reused)
+        self._rewind(reused)
         if runner.is_recurrent:
             if reused:
                 runner.restore_state(_AT_PROMPT)

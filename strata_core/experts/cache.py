@@ -47,14 +47,20 @@ class ExpertCache:
         pools: Sequence[Pool],
         host_cache: HostCache | None,
         preloads: bool,
+        expects_loans: bool = False,
     ) -> None:
-        """With `preloads`, a cache that has a slot for every expert is filled by `load`, and not as it misses."""
+        """With `preloads`, a cache that has a slot for every expert is filled by `load`, and not as it misses.
+
+        With `expects_loans`, even such a cache is made ready to miss often, as the KV cache will take some slots.
+        """
         self._memory, self._settings, self.experts, self.queues = backend.memory, backend.settings, experts, queues
         self._host_cache = host_cache
         self.pools = {layer: pool for pool in pools for layer in pool.plan.layers}
-        self.is_partial = any(pool.plan.slots < math.prod(pool.shape) for pool in pools)
+        is_complete = all(pool.plan.slots == math.prod(pool.shape) for pool in pools)
+        self.is_partial = expects_loans or not is_complete
         # In a fixed cache, expert e of a layer lies in its slot e, and nothing is looked up or fetched.
-        self.is_fixed, self._is_suspect = not pools or (preloads and not self.is_partial), False
+        self.is_fixed = self._is_fixed_without_loans = not pools or (preloads and is_complete)
+        self._is_suspect = False
         self._totals = self._memory.place(
             np.zeros((len(experts.layers), len(ops.Statistic)), np.int64), "cache records"
         )
@@ -64,7 +70,7 @@ class ExpertCache:
             self.source: Source = (
                 DiskSource(backend, experts, host_cache, queues.main)
                 if host_cache
-                else RamSource(backend, experts, will_miss=not self.is_fixed)
+                else RamSource(backend, experts, will_miss=expects_loans or not self.is_fixed)
             )
             self._schedule = PrefillSchedule(backend, self.pools, self.source, queues)
             self.clear()
@@ -117,13 +123,42 @@ class ExpertCache:
                 pool.write(held)
 
     def refill(self) -> None:
-        """Refills the slots that prefills borrowed. A decode step needs that, so it follows the first token."""
+        """Refills the slots that prefills borrowed, and updates the records. It must come before a decode step."""
         while not self.is_fixed and self._schedule.staging:
             pool, staging = self._schedule.staging.popitem()
             slots, owners, dropped = staging.end()
             self._schedule.statistics[pool.plan.layers[0]][ops.Statistic.EVICTIONS] += dropped
             for part in self._by_layer(pool, slots, owners):
                 self.source.refill(self.queues.main, pool, *part)
+            if self._is_fixed_without_loans and not self._schedule.staging:
+                self._fix_again()
+
+    def _fix_again(self) -> None:
+        """Once the KV cache has given back every slot, puts each expert into its own again."""
+        pools = dict.fromkeys(self.pools.values())
+        if any(pool.lent for pool in pools):
+            return
+        for pool in pools:
+            held, slots = pool.read(), np.arange(pool.plan.slots)
+            misplaced = slots[held.owner != slots]
+            for part in self._by_layer(pool, misplaced, misplaced):
+                self.source.bring(self.queues.main, pool, *part)
+            held.owner[:], held.score[:] = slots, ops.SCORE_LEAST
+            pool.write(held)
+        self.is_fixed = True
+
+    def lend(self, pool: Pool, count: int) -> Indices:
+        """Evicts a pool's coldest experts, between steps, and returns their slots, which are the KV cache's now."""
+        with self.changing():
+            self.is_fixed, layer = False, pool.plan.layers[0]
+            slots, evicted = self._schedule.staging_of(layer).withdraw(count)
+            self._schedule.statistics[layer][ops.Statistic.EVICTIONS] += evicted
+        return slots
+
+    def take_back(self, pool: Pool, slots: Indices) -> None:
+        """Makes slots that `lend` returned the experts' again, between steps."""
+        with self.changing():
+            self._schedule.staging_of(pool.plan.layers[0]).restore(slots)
 
     def matrices(self, layer: int) -> list[ops.Matrix]:
         """Returns gate, up and down, by slot."""

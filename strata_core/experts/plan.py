@@ -25,6 +25,10 @@ class PoolPlan:
     def slot_bytes(self) -> int:
         return sum(self.strides)
 
+    def slot_pages(self, page_bytes: int) -> int:
+        """Counts the pages of the KV cache that fit in a slot, whose three parts lie apart."""
+        return sum(stride // page_bytes for stride in self.strides)
+
 
 @dataclass(frozen=True)
 class CachePlan:

@@ -8,7 +8,7 @@ A slot's eviction score has two parts, which are both updated when a step visits
 
 The score is discounted by up to half, the more layers run before its own. It also halves for every STALE_TOKENS that
 the slot goes unused, so a layer that is no longer visited gives its slots up. Prefill updates neither part: the experts
-that it leaves in empty slots are evicted first.
+that it leaves in empty slots are evicted first. A slot that is lent to the KV cache is never evicted.
 """
 
 from functools import cache
@@ -16,7 +16,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from strata_core.ops import AHEAD, HISTORY, HISTORY_WIDTH, RATES, SCORE_LEAST, Decay
+from strata_core.ops import AHEAD, HISTORY, HISTORY_WIDTH, RATES, SCORE_EMPTY, SCORE_LEAST, SCORE_LENT, Decay
 
 HALF_LIVES = (1, 8, 64)  # in tokens
 WEIGHTS = (1, 2, 1)
@@ -45,7 +45,8 @@ def eviction_keys(score: Integers, age: Integers, wait: Integers | int, layers: 
     score, age = score.astype(np.int64), age.astype(np.int64)
     fresh = score >> np.minimum(age // (STALE_TOKENS * layers), 31)
     ranked = _NEVER - age if lru else SCORE_LEAST + (fresh * (65536 - wait * (32768 // layers)) >> 16)
-    return np.where(score < SCORE_LEAST, score, np.where(age == 0, _NEVER, ranked))
+    keys = np.where(score < SCORE_LEAST, score, np.where(age == 0, _NEVER, ranked))
+    return np.where(score == SCORE_LENT, _NEVER, keys)
 
 
 class PolicyModel:
@@ -85,6 +86,14 @@ class PolicyModel:
         missing = np.flatnonzero(~resident & (uses > 0))
         self.misses += len(missing)
         self._admit(layer, np.sort(missing[np.argsort(score[missing], kind="stable")][declined:]), score)
+
+    def set_lent(self, is_lent: NDArray[np.bool_]) -> None:
+        """Lends these slots to the KV cache, which evicts their experts, and takes back any others that it had."""
+        owners = self._owner[is_lent]
+        self.slot_of.flat[owners[owners >= 0]] = -1
+        self.evictions += int(np.sum(owners >= 0))
+        self._score[self._score == SCORE_LENT] = SCORE_EMPTY
+        self._owner[is_lent], self._score[is_lent] = -1, SCORE_LENT
 
     def _forecast(self, layer: int, is_used: NDArray[np.bool_]) -> Integers:
         """Returns each expert's share of the votes, out of 2³¹."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from strata_core import ops
 from strata_core.experts import policy
-from strata_core.experts.plan import PoolPlan
+from strata_core.experts.plan import Indices, PoolPlan
 from strata_core.ops.tensor import Tensor
 from strata_core.runtime.memory import Memory
 
@@ -43,6 +43,7 @@ class Pool:
         layers, slots = len(plan.layers), plan.slots
         self._memory, self.plan, self.shape = memory, plan, (layers, experts)
         self.slabs = tuple(memory.empty((slots, stride), np.uint8, "expert cache") for stride in plan.strides)
+        self.is_lent = np.zeros(slots, bool)  # to the KV cache. An interrupted step spoils the records, but not this.
 
         def record(dtype: type, *shape: int) -> Tensor:
             return memory.empty(shape, dtype, "cache records")
@@ -64,10 +65,22 @@ class Pool:
     def row(self, layer: int) -> int:
         return self.plan.layers.index(layer)
 
+    @property
+    def lent(self) -> int:
+        """The number of slots that hold pages of the KV cache."""
+        return int(np.count_nonzero(self.is_lent))
+
+    def page_addresses(self, slots: Indices, page_bytes: int) -> NDArray[np.int64]:
+        """Returns [slots, plan.slot_pages]: where the pages of the KV cache lie in these slots."""
+        offsets = (page_bytes * np.arange(slab.stride // page_bytes) for slab in self.slabs)
+        parts = zip(self.slabs, offsets, strict=True)
+        return np.hstack([slab.address + slab.stride * slots[:, None] + within for slab, within in parts])
+
     def clear(self) -> None:
-        """Forgets every resident, and all that the policy has learnt."""
-        records = self.records
-        self.write(SlotRecords.empty(self.plan.slots))
+        """Forgets every resident, and all that the policy has learnt. Lent slots stay lent."""
+        records, held = self.records, SlotRecords.empty(self.plan.slots)
+        held.score[self.is_lent] = ops.SCORE_LENT
+        self.write(held)
         self._memory.upload(records.rates, np.zeros(records.rates.shape, np.uint32))
         self._memory.upload(records.history, np.full(records.history.shape, -1, np.int16))
         self._memory.upload(records.matches, np.zeros(records.matches.shape, np.uint32))

@@ -25,7 +25,7 @@ from strata_core.runtime.backend import Backend
 from strata_core.runtime.queue import Queues
 from strata_core.util.sizes import MIB
 
-# The most of a pool that each kind of prefill borrows. A slot that is lent costs a hit now, and its refill later.
+# The most of a pool that each kind of prefill borrows. A borrowed slot costs a hit now, and its refill later.
 _STAGED_SHARE, _STREAMED_SHARE = 0.25, 0.9
 _DEMAND_MEMORY = 0.75  # from one staged chunk to the next
 
@@ -98,7 +98,7 @@ class PrefillSchedule:
         plan, self._ahead = self._ahead or self._plan_streamed(layer, has_head_start=False), None
         return self._waves(plan, None if following is None else partial(self._start_streaming, following))
 
-    def _staging_of(self, layer: int) -> StagingSlots:
+    def staging_of(self, layer: int) -> StagingSlots:
         if (pool := self._pools[layer]) not in self.staging:
             self.staging[pool] = StagingSlots(pool, self._lru)
         return self.staging[pool]
@@ -109,7 +109,7 @@ class PrefillSchedule:
 
     def _borrow_staged(self, layer: int, pairs: int) -> StagingSlots:
         """Only a chunk's first call for a pool takes any, so later ones may come while its slots are in use."""
-        staging = self._staging_of(layer)
+        staging = self.staging_of(layer)
         staging.borrow(min(2 * self._batch_size, pairs, _most(staging, _STAGED_SHARE)), layers_at_once=1)
         return staging
 
@@ -131,13 +131,13 @@ class PrefillSchedule:
         return self._ahead.batches[0]
 
     def _plan_streamed(self, layer: int, has_head_start: bool) -> _LayerPlan:
-        staging = self._staging_of(layer)
+        staging = self.staging_of(layer)
         staging.borrow(_most(staging, _STREAMED_SHARE), layers_at_once=2)  # only the pool's first layer takes any
         self._count(layer, places := staging.places(layer))
         return self._plan(layer, places, np.arange(self._experts), self._experts, has_head_start)
 
     def _plan(self, layer: int, places: Indices, chosen: Indices, batch_size: int, has_head_start: bool) -> _LayerPlan:
-        staging = self._staging_of(layer)
+        staging = self.staging_of(layer)
         table = np.full((2, self._experts), -1, np.int32)
         table[1] = places
         is_there = places[chosen] >= 0
@@ -178,5 +178,5 @@ class PrefillSchedule:
 
 
 def _most(staging: StagingSlots, share: float) -> int:
-    slots = staging.pool.plan.slots
+    slots = staging.usable
     return max(int(share * slots), min(2, slots))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from strata_core import ops
+from strata_core.kv.layout import TableLayout
 from strata_core.ops.tensor import Tensor
 from strata_core.util.errors import InputError
 
@@ -14,7 +15,7 @@ from strata_core.util.errors import InputError
 class Entry(NamedTuple):
     tensor: Tensor
     purpose: str
-    rows: Callable[[range], NDArray[np.float32]] | None  # computes a table's contents, for some positions
+    contents: Callable[[], NDArray[np.float32]] | None  # computes a constant table
 
 
 class SequenceCache:
@@ -24,7 +25,7 @@ class SequenceCache:
         self.capacity, self._is_int8 = capacity, kv_type == "int8"
         self.entries: dict[Hashable, Entry] = {}
         self.states: dict[Hashable, Tensor] = {}
-        self.pages: dict[Tensor, Tensor] = {}  # by page table
+        self.layouts: dict[int, TableLayout] = {}  # by sliding window
 
     def tensor(
         self,
@@ -32,25 +33,43 @@ class SequenceCache:
         purpose: str,
         shape: tuple[int, ...],
         type: DTypeLike = np.float32,
-        rows: Callable[[range], NDArray[np.float32]] | None = None,
+        contents: Callable[[], NDArray[np.float32]] | None = None,
     ) -> Tensor:
         """Returns a tensor that needs no checkpoint: it is constant, or can be cut back to any position."""
         if key not in self.entries:
-            self.entries[key] = Entry(Tensor(shape, type), purpose, rows)
+            self.entries[key] = Entry(Tensor(shape, type), purpose, contents)
         return self.entries[key].tensor
 
     def state(self, key: Hashable, *shape: int) -> Tensor:
         """Returns a recurrent state. Each token overwrites it, so a sequence can go back only to a checkpoint."""
         return self.states.setdefault(key, Tensor(shape))
 
-    def kv(self, key: Hashable, kv_heads: int, head_size: int) -> ops.KvCache:
+    def _layout(self, window: int) -> TableLayout:
+        window = window if window < self.capacity else 0
+        return self.layouts.setdefault(window, TableLayout(self.capacity, window))
+
+    def kv(self, key: Hashable, kv_heads: int, head_size: int, window: int = 0) -> ops.KvCache:
+        """Returns a layer's KV cache. With a sliding `window`, the pages of earlier positions are not kept."""
         if self._is_int8 and head_size % ops.ACTIVATION_BLOCK:
             raise InputError(
                 f"kv int8 needs heads of a multiple of {ops.ACTIVATION_BLOCK}, and this model's are {head_size}"
             )
-        shape = -(-self.capacity // ops.PAGE_TOKENS), kv_heads
-        purpose = f"keys and values for {self.capacity:,} tokens"
-        pages = self.tensor(key, purpose, (shape[0] * kv_heads, ops.page_bytes(head_size, self._is_int8)), np.uint8)
-        table = self.tensor((key, "table"), purpose, shape, np.uint64)
-        self.pages[table] = pages
-        return ops.KvCache(table, kv_heads, kv_heads, head_size, self.capacity, self._is_int8)
+        layout = self._layout(window)
+        pages = layout.columns(key, kv_heads, ops.page_bytes(head_size, self._is_int8))
+        return ops.KvCache(pages, layout.stride, kv_heads, head_size, self.capacity, self._is_int8)
+
+    def index(self, key: Hashable, size: int, heads: int, group_size: int) -> ops.Index:
+        """Returns the cache of a layer's indexer."""
+        layout = self._layout(0)
+        pages = layout.columns(key, 1, ops.index_page_bytes(size, group_size))
+        return ops.Index(pages, layout.stride, size, heads, group_size, self.capacity)
+
+    @property
+    def page_bytes(self) -> int:
+        """The size in which pages are allocated, which is that of the largest. A model with none gets a byte."""
+        return max((max(layout.sizes) for layout in self.layouts.values()), default=1)
+
+    def most_pages(self, tokens: int, chunk: int) -> int:
+        """Returns the most pages that a sequence of this length holds, if no step is longer than `chunk`."""
+        size = self.page_bytes
+        return sum(layout.most_rows(tokens, chunk) * layout.pages_per_row(size) for layout in self.layouts.values())

@@ -10,16 +10,16 @@ class CachedTokens:
         self.ids: list[int] = []
         self.checkpoint = 0  # the tokens that the saved recurrent state has seen; 0 if there is none
         self._is_recurrent = is_recurrent
-        self._prefilled = 0  # only these first tokens may serve another prompt, since decode rounds differently
+        self.prefilled = 0  # only these first tokens may serve another prompt, since decode rounds differently
 
     def mark_prefilled(self, first: int) -> None:
         """Notes that a prefill of the tokens from `first` on has finished."""
-        if self._prefilled == first:
-            self._prefilled = len(self.ids)
+        if self.prefilled == first:
+            self.prefilled = len(self.ids)
 
     def reusable(self, prompt: Sequence[int]) -> int:
         """Returns how many of a prompt's first tokens need no prefill. The last always does, for its logits."""
-        most = min(self._prefilled, len(prompt) - 1)
+        most = min(self.prefilled, len(prompt) - 1)
         shared = next((index for index in range(most) if self.ids[index] != prompt[index]), most)
         if not self._is_recurrent:
             return shared
@@ -28,5 +28,5 @@ class CachedTokens:
     def truncate(self, length: int) -> None:
         if length < self.checkpoint:
             self.checkpoint = 0
-        self._prefilled = min(self._prefilled, length)
+        self.prefilled = min(self.prefilled, length)
         del self.ids[length:]

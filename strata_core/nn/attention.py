@@ -81,7 +81,7 @@ class Attention:
         is_flash = graph.matrix_cores and size in ops.TILE_HEAD_SIZES
         gates = self.gate(x) if self.gate else NULL
         select = self._indexer(x, step, with_masks=is_flash) if self._indexer else None
-        qkv, kv = self.qkv(x), step.cache.kv(self, config.kv_heads, size)
+        qkv, kv = self.qkv(x), step.cache.kv(self, config.kv_heads, size, self._window)
         graph.emit(
             ops.Rope(
                 qkv,
@@ -96,6 +96,7 @@ class Attention:
                 heads=config.heads,
                 unrotated=size - rope.size,
                 biases=self._qkv_bias,
+                coarse_cos_sin=rope.coarse_cos_sin(step),
             )
         )
         at_once = int(select.scores.rows) if select else step.tokens.limit

@@ -55,13 +55,10 @@ class Indexer:
         if groups <= most:
             return None
         config.warn_if_assumed()
-        purpose = f"indices for {capacity:,} tokens"
-        keys = cache.tensor((self, "keys"), purpose, (capacity, config.size), np.float16)
-        pooled = cache.tensor((self, "pooled"), purpose, (groups, config.size))
-        index = ops.Index(keys, pooled, config.size, config.heads, config.group_size, capacity)
+        index = cache.index(self, config.size, config.heads, config.group_size)
         qk, rope, (query_norm, key_norm) = self.qk(x), config.rope, self._norms
-        rotation = step.position, rope.cos_sin(step), rope.size
-        graph.emit(ops.IndexTokens(qk, index, *rotation, query_norm, key_norm, self._epsilon, step.tokens))
+        rotation, coarse = (step.position, rope.cos_sin(step), rope.size), rope.coarse_cos_sin(step)
+        graph.emit(ops.IndexTokens(qk, index, *rotation, query_norm, key_norm, self._epsilon, step.tokens, coarse))
 
         at_once = min(step.tokens.limit, max(ops.MAX_GEMV_TOKENS, _SCORES_AT_ONCE // groups))
         masks = graph.empty(at_once, -(-capacity // 32), type=np.uint32) if with_masks else NULL

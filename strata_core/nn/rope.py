@@ -1,4 +1,4 @@
-"""RoPE: the frequencies of a model's rotary position embedding, and its cos/sin table."""
+"""RoPE: the frequencies of a model's rotary position embedding, and its cos/sin tables."""
 
 import math
 
@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.nn.step import Step
-from strata_core.ops.tensor import Tensor
+from strata_core.ops import ROPE_POSITIONS
+from strata_core.ops.tensor import NULL, Tensor
 from strata_core.util.errors import file_error, quoted
 from strata_core.weights.gguf_file import ModelFile
 
@@ -27,12 +28,21 @@ class RoPE:
         frequencies, self.magnitude = _frequencies(file, self.size)
         self.frequencies = frequencies if divisors is None else frequencies / divisors  # in radians a position
 
-    def _rows(self, positions: range) -> NDArray[np.float32]:
-        angles = np.outer(np.array(positions), self.frequencies)
-        return np.asarray(self.magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=-1), np.float32)
+    def _table(self, step: Step, positions: range, magnitude: float) -> Tensor:
+        def contents() -> NDArray[np.float32]:
+            angles = np.outer(np.array(positions), self.frequencies)
+            return np.asarray(magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=-1), np.float32)
+
+        return step.cache.tensor((self, positions), "rotations", (len(positions), self.size // 2, 2), contents=contents)
 
     def cos_sin(self, step: Step) -> Tensor:
-        return step.cache.tensor(self, "rotations", (step.cache.capacity, self.size // 2, 2), rows=self._rows)
+        """Returns the table of the first positions."""
+        return self._table(step, range(min(step.cache.capacity, ROPE_POSITIONS)), self.magnitude)
+
+    def coarse_cos_sin(self, step: Step) -> Tensor:
+        """Returns the table of multiples of ROPE_POSITIONS, or NULL if the other covers the context."""
+        positions = range(0, step.cache.capacity, ROPE_POSITIONS)
+        return self._table(step, positions, 1.0) if len(positions) > 1 else NULL
 
 
 def _frequencies(file: ModelFile, size: int) -> tuple[NDArray[np.float64], float]:

@@ -6,7 +6,6 @@ from strata_core.ops.common import (
     Addresses,
     Counters,
     Floats,
-    Halves,
     Ints,
     Operation,
     Size,
@@ -18,6 +17,7 @@ MAX_HEAD_SIZE = 256
 TILE_HEAD_SIZES = (64, 128, 256)  # those that FlashAttention takes
 ATTENTION_SPLITS = 64  # most parts that one token's context is cut into
 PAGE_TOKENS = 64  # the positions in a page of the KV cache
+ROPE_POSITIONS = 1024  # from one row of RoPE's coarse table to the next
 
 
 @record
@@ -44,7 +44,10 @@ def page_bytes(head_size: int, is_int8: bool) -> int:
 
 @record
 class Rope(Operation):
-    """Applies any biases, any RMSNorm and then RoPE to each query and key, and stores the keys and values."""
+    """Applies any biases, any RMSNorm and then RoPE to each query and key, and stores the keys and values.
+
+    With `coarse_cos_sin`, `cos_sin` has only ROPE_POSITIONS rows, and an angle is the sum of a row of each.
+    """
 
     qkv: Floats  # [tokens, heads + 2 * kv_heads, head_size]
     kv: KvCache
@@ -58,6 +61,7 @@ class Rope(Operation):
     heads: int
     unrotated: int = 0  # elements at the end of a head that RoPE leaves alone
     biases: Floats = NULL  # [heads + 2 * kv_heads, head_size]
+    coarse_cos_sin: Floats = NULL  # [capacity / ROPE_POSITIONS rounded up, n, 2]
     writes, reads_early = ("qkv", "kv"), ("position",)
 
 
@@ -101,14 +105,23 @@ class FlashAttention(Operation):
 
 @record
 class Index:
-    """The indexer's cache for one layer."""
+    """The indexer's cache for one layer, which is paged as the KV cache is.
 
-    keys: Halves  # [capacity, size]
-    pooled: Floats  # [capacity / group_size, size]: each whole group's mean key, after RMSNorm and RoPE
+    A page has float16 keys, [PAGE_TOKENS, size], and then float32 pooled keys, [PAGE_TOKENS / group_size rounded up,
+    size]. Those are the mean keys, after RMSNorm and RoPE, of the whole groups that start in the page.
+    """
+
+    pages: Addresses  # [capacity / PAGE_TOKENS rounded up]: a column of the page table
+    stride: Size  # of the table's rows
     size: int  # a multiple of 8, up to MAX_HEAD_SIZE
     heads: int  # of queries
     group_size: int
     capacity: int
+
+
+def index_page_bytes(size: int, group_size: int) -> int:
+    """Returns the size of a page of the indexer's cache."""
+    return (2 * PAGE_TOKENS + 4 * -(-PAGE_TOKENS // group_size)) * size
 
 
 @record
@@ -124,6 +137,7 @@ class IndexTokens(Operation):
     key_norm: Floats
     epsilon: float
     tokens: Size
+    coarse_cos_sin: Floats = NULL
     writes = "projected", "index"
 
 

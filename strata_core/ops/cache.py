@@ -10,7 +10,9 @@ from strata_core.ops.tensor import NULL, Tensor
 RATES = 3
 HISTORY, HISTORY_WIDTH = 256, 16  # the tokens that a layer remembers, and the most experts for each
 AHEAD = 8  # the tokens that a forecast covers
-SCORE_EMPTY, SCORE_TRANSIENT, SCORE_LEAST = 0, 1, 2  # the lowest eviction scores; a prefill leaves the second
+# Eviction scores start at the last of these. The others mark a slot as empty, as filled by a prefill, or as holding
+# pages of the KV cache. The first two are evicted before any other, and the third never.
+SCORE_EMPTY, SCORE_TRANSIENT, SCORE_LENT, SCORE_LEAST = range(4)
 
 SHARE_ONE = 1 << 16  # the CPU's fraction of the misses is counted in these parts of an expert
 CUTS = 16  # and an expert's gate and up can be cut between CPU and GPU in these
@@ -108,8 +110,8 @@ class Decay:
 class CacheLookup(Operation):
     """Finds a slot for each chosen expert in [first, last), evicting as needed, and then does as SortByExpert does.
 
-    The caller sees to it that the distinct ones among them do not outnumber the slots. Misses are listed by ascending
-    expert, and take the victims in the order in which those are evicted.
+    The caller sees to it that the distinct ones among them do not outnumber the slots that are not lent. Misses are
+    listed by ascending expert, and take the victims in the order in which those are evicted.
     """
 
     ids: Ints

@@ -136,13 +136,20 @@ class Memory:
         self._host_room -= array.nbytes
         return array
 
+    def _free(self, address: int) -> None:
+        nbytes, _, pinned = self._allocations.pop(address)
+        self._count(-nbytes, pinned)
+        with device_errors():
+            self._runtime.synchronise()
+            self._runtime.free(address, pinned)
+
+    def free(self, allocation: Tensor) -> None:
+        """Frees what `allocate` returned, after all queued work."""
+        self._free(allocation.address)
+
     def _free_all_but(self, kept: set[int]) -> None:
         for address in self._allocations.keys() - kept:
-            nbytes, _, pinned = self._allocations.pop(address)
-            self._count(-nbytes, pinned)
-            with device_errors():
-                self._runtime.synchronise()
-                self._runtime.free(address, pinned)
+            self._free(address)
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:

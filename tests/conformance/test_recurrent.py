@@ -91,7 +91,10 @@ def test_a_convolution_remembers_its_last_tokens(arena, dilation, unit_heads):
 def test_groups_are_scored_by_their_rectified_dots(arena):
     rng, groups, position, first, tokens = np.random.default_rng(0), 70, 250, 2, 19
     projected, pooled = (rng.standard_normal(shape, np.float32) for shape in ((first + tokens, 5, 128), (groups, 128)))
-    index, scores = ops.Index(NULL, arena.put(pooled), 128, 4, 4, 4 * groups), arena.empty(tokens, groups)
+    by_page = np.pad(pooled, ((0, -groups % 16), (0, 0))).reshape(-1, 16 * 128)
+    pages = arena.put(np.hstack([np.full((len(by_page), 32 * 128), np.nan, np.float32), by_page])[::-1])  # after keys
+    table = pages.address + ops.index_page_bytes(128, 4) * np.arange(len(by_page), dtype=np.uint64)[::-1]
+    index, scores = ops.Index(arena.put(table), 1, 128, 4, 4, 4 * groups), arena.empty(tokens, groups)
     given = arena.put(projected), index, arena.put([position], np.int32), scores, ops.Selection(scores, 4, 8)
     arena.run(ops.ScoreGroups(*given, first, tokens))
     expected = np.maximum(projected[first:, :4].astype(np.float64) @ pooled.T, 0).sum(axis=1)

@@ -32,4 +32,4 @@ def check_slots(opened):
 
 
 def lent_slots(opened):
-    return sum(len(staging.lent) for staging in routed_experts(opened).cache._schedule.staging.values())
+    return sum(len(staging.borrowed) for staging in routed_experts(opened).cache._schedule.staging.values())

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gpu/kv_cache.h"
+#include "portable/rope_table.h"
 
 namespace strata {
 
@@ -12,7 +13,7 @@ struct RopeKernel {
   static constexpr int kLanePairs = ops::kMaxHeadSize / 2 / kSubgroup;
   ops::Rope op;
 
-  struct alignas(8) Pair {
+  struct Pair {
     float first, second;
   };
 
@@ -35,13 +36,13 @@ struct RopeKernel {
     };
     const auto load = [&](const float* from, int pair) { return Pair{from[first_of(pair)], from[second_of(pair)]}; };
 
-    Pair cos_sin[kLanePairs], norm_weights[kLanePairs], x[kLanePairs];
+    const RopeRow angles(op.cos_sin, op.coarse_cos_sin, rotary_pairs, position);
+    CosSin cos_sin[kLanePairs];
+    Pair norm_weights[kLanePairs], x[kLanePairs];
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
       const int pair = lane + i * kSubgroup;
-      cos_sin[i] = pair < rotary_pairs && !is_value
-                       ? as<Pair>(op.cos_sin + 2 * (size_t(position) * rotary_pairs + pair))
-                       : Pair{1, 0};
+      cos_sin[i] = pair < rotary_pairs && !is_value ? angles[pair] : CosSin{1, 0};
       norm_weights[i] = pair < pairs && norm_weight ? load(norm_weight, pair) : Pair{1, 1};
       x[i] = pair < pairs && op.biases ? load(op.biases + head * size, pair) : Pair{};
     }
@@ -68,7 +69,7 @@ struct RopeKernel {
       if (lane + i * kSubgroup >= pairs) break;
       const int first = first_of(lane + i * kSubgroup), second = second_of(lane + i * kSubgroup);
       const float a = x[i].first * inverse * norm_weights[i].first, b = x[i].second * inverse * norm_weights[i].second;
-      const float cosine = cos_sin[i].first, sine = cos_sin[i].second;
+      const float cosine = cos_sin[i].cosine, sine = cos_sin[i].sine;
       const Pair rotated{multiply_add(a, cosine, -b * sine), multiply_add(a, sine, b * cosine)};
       if (is_query) {
         row[first] = rotated.first, row[second] = rotated.second;

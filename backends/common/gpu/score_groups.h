@@ -4,24 +4,31 @@
 
 #include "gpu/basics.h"
 #include "portable/attention_mask.h"
+#include "portable/kv_pages.h"
 
 namespace strata {
 
 struct ScoreGroupsKernel {
   static constexpr int kLanes = 8, kGroups = 32, kMaxThreads = kLanes * kGroups, kTokens = 16;
   static constexpr int kLaneQuads = ops::kMaxHeadSize / 4 / kLanes;
+  // A graph's grid is fixed, so it is sized to fill a GPU and not by the context's limit. Blocks loop over the groups.
+  static constexpr int kBlocks = 1024;
   ops::ScoreGroups op;
+  int blocks_x;
 
   STRATA_DEVICE void operator()(Item item) const {
-    const int size = op.index.size, lane = item.thread() % kLanes, first = item.block_x() * kGroups;
     const int start = item.block_y() * kTokens, end = lesser(start + kTokens, op.tokens);
-    const int origin = *op.position + op.first_token, group = first + item.thread() / kLanes;
-    const int most_groups = groups_to_select_from(op.selection, origin + end - 1);
+    const int most_groups = groups_to_select_from(op.selection, *op.position + op.first_token + end - 1);
     item.await_previous_kernel();
-    if (first >= most_groups) return;
+    for (int first = item.block_x() * kGroups; first < most_groups; first += blocks_x * kGroups)
+      score_group(item, first + item.thread() / kLanes, most_groups, start, end);
+  }
 
+  // Scores a group for tokens [start, end). Lanes past the last group repeat it, since a warp shuffles together.
+  STRATA_DEVICE void score_group(Item item, int group, int most_groups, int start, int end) const {
+    const int size = op.index.size, lane = item.thread() % kLanes;
     Quad key[kLaneQuads];
-    const float* const pooled = op.index.pooled + size_t(lesser(group, most_groups - 1)) * size;
+    const float* const pooled = pooled_key(op.index, lesser(group, most_groups - 1));
 #pragma unroll
     for (int i = 0; i < kLaneQuads; ++i) key[i] = load_quad(pooled, 4 * (lane + i * kLanes), size);
 
@@ -46,8 +53,9 @@ struct ScoreGroupsKernel {
   }
 
   static void enqueue(Queue& queue, const ops::ScoreGroups& op) {
-    launch(queue, {divide_up(groups_of(op.index), kGroups), divide_up(op.tokens, kTokens), kMaxThreads},
-           ScoreGroupsKernel{op});
+    const int blocks_y = divide_up(op.tokens, kTokens);
+    const int blocks_x = lesser(divide_up(groups_of(op.index), kGroups), divide_up(kBlocks, greater(blocks_y, 1)));
+    launch(queue, {blocks_x, blocks_y, kMaxThreads}, ScoreGroupsKernel{op, blocks_x});
   }
 };
 

@@ -57,7 +57,7 @@ STRATA_DEVICE uint32_t update_rates(const ops::CacheLookup& op, int expert, int 
 // The slot with the least key is evicted first, and the lower slot on a tie. The clock may wrap around.
 STRATA_DEVICE uint32_t eviction_key(const ops::CacheLookup& op, int slot, uint32_t now) {
   const uint32_t score = op.pool.score[slot], age = now - op.pool.last_used[slot], owner = op.pool.owner[slot];
-  if (age == 0) return kNeverEvict;
+  if (age == 0 || score == ops::kScoreLent) return kNeverEvict;
   if (score < ops::kScoreLeast) return score;
   if (op.lru) return kNeverEvict - (age < 1u << 31 ? age : 1u << 31);
   const uint32_t halvings = age / op.pool.stale_after;

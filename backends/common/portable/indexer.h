@@ -3,6 +3,8 @@
 
 #include "portable/arithmetic.h"
 #include "portable/attention_mask.h"
+#include "portable/kv_pages.h"
+#include "portable/rope_table.h"
 
 namespace strata {
 
@@ -16,9 +18,10 @@ STRATA_DEVICE void norm_and_rope(const ops::IndexTokens& op, Threads threads, Lo
   const float inverse = 1 / square_root(threads.sum(squares) / float(size) + op.epsilon);
   const auto normalised = [&](int i) { return load(i) * inverse * norm_weight[i]; };
 
-  const float* const cos_sin = op.cos_sin + size_t(position) * op.rotated;
+  const RopeRow cos_sin(op.cos_sin, op.coarse_cos_sin, pairs, position);
   for (int i = threads.lane(); i < pairs; i += Threads::kLanes) {
-    const float a = normalised(i), b = normalised(pairs + i), cosine = cos_sin[2 * i], sine = cos_sin[2 * i + 1];
+    const float a = normalised(i), b = normalised(pairs + i);
+    const auto [cosine, sine] = cos_sin[i];
     out[i] = multiply_add(a, cosine, -b * sine);
     out[pairs + i] = multiply_add(a, sine, b * cosine);
   }
@@ -35,19 +38,19 @@ STRATA_DEVICE void perform(const ops::IndexTokens& op, Threads threads, int task
   if (task % (index.heads + 1) < index.heads)
     return norm_and_rope(op, threads, [&](int i) { return row[i]; }, op.query_norm, position, row);
 
-  for (int i = threads.lane(); i < size; i += Threads::kLanes)
-    index.keys[size_t(position) * size + i] = to_half(row[i]);
+  uint16_t* const key = index_key(index, position);
+  for (int i = threads.lane(); i < size; i += Threads::kLanes) key[i] = to_half(row[i]);
   if ((position + 1) % index.group_size) return;
   // This step's keys may not be stored yet, so they are rounded again here.
   const int first = position + 1 - index.group_size;
   const auto mean = [&](int i) {
     float sum = 0;
     for (int at = first; at <= position; ++at)
-      sum += from_half(at < origin ? index.keys[size_t(at) * size + i]
+      sum += from_half(at < origin ? index_key(index, at)[i]
                                    : to_half(row[(at - position) * (index.heads + 1) * size + i]));
     return sum / float(index.group_size);
   };
-  norm_and_rope(op, threads, mean, op.key_norm, first, index.pooled + size_t(first / index.group_size) * size);
+  norm_and_rope(op, threads, mean, op.key_norm, first, pooled_key(index, first / index.group_size));
 }
 
 constexpr int task_count(const ops::SelectGroups& op) { return op.scored.tokens; }

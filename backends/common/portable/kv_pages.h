@@ -25,4 +25,16 @@ struct KvRow {
       : KvRow(page_of(kv, kv_head, position), kv.head_size, kv.is_int8, is_value, position) {}
 };
 
+// Returns the indexer's key at a position. ops::Index gives the layout of its pages.
+STRATA_DEVICE uint16_t* index_key(const ops::Index& index, uint32_t position) {
+  uint8_t* const page = global_pointer(index.pages[size_t(position / ops::kPageTokens) * index.stride]);
+  return reinterpret_cast<uint16_t*>(page) + position % ops::kPageTokens * index.size;
+}
+
+STRATA_DEVICE float* pooled_key(const ops::Index& index, uint32_t group) {
+  const uint32_t first = group * index.group_size, within = first % ops::kPageTokens;
+  uint16_t* const keys_end = index_key(index, first - within) + ops::kPageTokens * index.size;
+  return reinterpret_cast<float*>(keys_end) + within / index.group_size * index.size;
+}
+
 }  // namespace strata

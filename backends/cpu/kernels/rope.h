@@ -3,18 +3,19 @@
 
 #include "kernels/rows.h"
 #include "portable/kv_pages.h"
+#include "portable/rope_table.h"
 
 namespace strata {
 
 inline void rope_head(const ops::Rope& op, float* __restrict x, const float* norm_weight,
-                      const float* __restrict cos_sin) {
+                      const CosSin* __restrict cos_sin) {
   const int size = op.kv.head_size, pairs = (size - op.unrotated) / 2;
   if (norm_weight) {
     const float inverse = inverse_norm(x, size, op.epsilon);
     for (int i = 0; i < size; ++i) x[i] = x[i] * inverse * norm_weight[i];
   }
   const auto rotate_pair = [cos_sin](int pair, float& first, float& second) {
-    const float a = first, b = second, cosine = cos_sin[2 * pair], sine = cos_sin[2 * pair + 1];
+    const float a = first, b = second, cosine = cos_sin[pair].cosine, sine = cos_sin[pair].sine;
     first = multiply_add(a, cosine, -b * sine), second = multiply_add(a, sine, b * cosine);
   };
   if (op.interleaved)
@@ -37,10 +38,12 @@ inline void store_head(const ops::KvCache& kv, KvRow row, const float* head) {
 
 inline void rope(Queue& queue, const ops::Rope& op) {
   const ops::KvCache& kv = op.kv;
-  const int size = kv.head_size, width = (op.heads + 2 * kv.kv_heads) * size;
+  const int size = kv.head_size, width = (op.heads + 2 * kv.kv_heads) * size, pairs = (size - op.unrotated) / 2;
   for_each_item(queue, op.tokens, 4 * sizeof(float) * width, [&](int64_t token) {
     const int64_t position = *op.position + token;
-    const float* const cos_sin = op.cos_sin + position * (size - op.unrotated);
+    const RopeRow row(op.cos_sin, op.coarse_cos_sin, pairs, position);
+    CosSin cos_sin[ops::kMaxHeadSize / 2];
+    for (int pair = 0; pair < pairs; ++pair) cos_sin[pair] = row[pair];
     float* const queries = op.qkv + token * width;
     for (int i = 0; op.biases && i < width; ++i) queries[i] += op.biases[i];
     for (int head = 0; head < op.heads; ++head) rope_head(op, queries + head * size, op.query_norm, cos_sin);

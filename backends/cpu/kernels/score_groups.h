@@ -3,6 +3,7 @@
 
 #include "kernels/parallel_for.h"
 #include "portable/attention_mask.h"
+#include "portable/kv_pages.h"
 
 namespace strata {
 
@@ -14,7 +15,7 @@ inline void score_groups(Queue& queue, const ops::ScoreGroups& op) {
     const int64_t token = task % op.tokens, first = task / op.tokens * kInTask;
     const float* const queries = op.projected + (op.first_token + token) * (op.index.heads + 1) * size;
     for (int64_t group = first; group < std::min<int>(first + kInTask, most_groups); ++group) {
-      const float* const key = op.index.pooled + group * size;
+      const float* const key = pooled_key(op.index, group);
       float score = 0;
       for (int head = 0; head < op.index.heads; ++head) {
         float sums[8] = {}, dot = 0;  // the compiler keeps the sums in one vector
