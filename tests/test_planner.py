@@ -59,6 +59,38 @@ def test_a_named_size_is_kept_while_the_chunk_shrinks_and_then_refused(plan):
     assert "an expert cache of 19.92 MiB does not fit" in plan("--vram", "24MiB", "--expert-cache", "100", status=1)
 
 
+def test_a_long_limit_costs_an_automatic_cache_next_to_nothing(plan):
+    short, long = (plan("--vram", "56MiB", "--max-context", tokens) for tokens in ("2048", "16384"))
+    assert long["max_context"] == 16384 and long["kv_cache_bytes"] == 32 * MIB
+    assert long["cache_slots"] >= short["cache_slots"] - 1
+    assert "32.00 MiB, all of it in the expert cache's coldest slots" in long["summary"][1]
+    assert "no room for 64.00 MiB of keys and values for 32,768" in plan(
+        "--vram", "56MiB", "--max-context", "32768", status=1
+    )
+
+
+@pytest.mark.parametrize("cache", ["auto", "8", "100"])
+def test_an_automatic_context_is_the_models_own_as_far_as_memory_allows(plan, cache):
+    plans = [
+        plan("--vram", f"{vram}MiB", "--expert-cache", cache, "--max-context", "auto") for vram in (30, 40, 64, 1024)
+    ]
+    lengths = [made["max_context"] for made in plans]
+    assert lengths == sorted(lengths) and 256 <= lengths[0] < lengths[2] < lengths[3] == 32768
+    assert ["as far as memory allows" in made["summary"][1] for made in plans] == [True, True, True, False]
+    assert not any("-" in line for made in plans for line in made["summary"])
+    if cache != "auto":
+        assert {made["cache_slots"] for made in plans} == {int(cache)}
+        for made, vram in zip(plans, (30, 40, 64, 1024), strict=True):
+            others = sum(size for purpose, size in made["device_bytes"].items() if "keys and" not in purpose)
+            assert others + made["kv_cache_bytes"] <= vram * MIB
+
+
+def test_an_automatic_context_leaves_a_processor_the_files_pages(plan):
+    made = plan("--ram", "128MiB", "--max-context", "auto")
+    assert not made["cache_slots"] and 8192 <= made["max_context"] < 32768
+    assert made["kv_cache_bytes"] + made["prompt_headroom_bytes"] + EXPERTS * EXPERT_BYTES < 128 * MIB
+
+
 def test_a_small_cache_gets_a_hint_and_nothing_more(plan):
     for slots, is_hinted in (63, True), (64, False):
         made = plan("--vram", "1GiB", "--ssd-streaming-cache-experts", str(slots))
@@ -164,6 +196,6 @@ def test_a_long_prompt_runs_in_the_work_space_of_one_chunk(tmp_path):
     with strata.load(path, "cpu", 8, 32768, prefill=2048) as model:
         taken = engine_of(model).backend.memory.taken()
         assert np.isfinite(engine_of(model).sequence.prefill([token % 256 for token in range(32768)])).all()
-        assert engine_of(model).backend.memory.taken() == taken
+        assert list(engine_of(model).backend.memory.taken() - taken) == ["further keys and values"]
     with strata.load(path, "cpu", 8, 2048, prefill=2048) as model:
         assert engine_of(model).backend.memory.taken()["work space"] == taken["work space"]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from itertools import product
 
 from strata_core.engine.context_plan import ContextPlan, ContextPlanner, PageDemand
@@ -135,7 +136,8 @@ class _CachePlanner:
 
     def __init__(self, backend: Backend, experts: ExpertSet, request: Request, placement: Placement) -> None:
         self._device, self._memory, self._experts, self._request = backend.device, backend.memory, experts, request
-        self._backend, self._placement, self._disk = backend, placement, placement.disk
+        self._backend, self._disk, self._in_place = backend, placement.disk, placement.in_place
+        self._spare_bytes = partial(_spare_bytes, backend, placement)
         self._spared = backend.settings.integer("VRAM_HEADROOM_MIB") * MIB
 
     def pools(self, chunk: int, headroom: int, demand: PageDemand) -> list[Pool]:
@@ -151,7 +153,7 @@ class _CachePlanner:
             return self._allocate(plan)
         if self._reads_in_place():
             return []
-        spare = _spare_bytes(self._backend, self._placement)
+        spare = self._spare_bytes()
         crowds_the_cache = spare < self._experts.nbytes and headroom > _WORK_SHARE * (headroom + spare)
         if crowds_the_cache and chunk > _SHORT_CHUNK and self._request.chunk_may_yield:
             raise NoRoomError("the work space crowds the cache")
@@ -173,13 +175,12 @@ class _CachePlanner:
     def _reads_in_place(self) -> bool:
         """On unified memory a slot is a second copy, which pays only if the mapping is slow and most experts fit."""
         parts, nbytes = [part for layer in self._experts.layers.values() for part in layer.parts], self._experts.nbytes
-        in_place, spare = self._placement.in_place, _spare_bytes(self._backend, self._placement)
-        if not self._device.unified_memory or self._disk or (not in_place and spare >= nbytes):
+        if not self._device.unified_memory or self._disk or (not self._in_place and self._spare_bytes() >= nbytes):
             return False
         return (
             all(part.offset % ALIGNMENT == part.stride % ALIGNMENT == 0 for part in parts)
             and all(self._memory.map(part.tensor) for part in parts)
-            and (in_place or spare < nbytes / 2)
+            and (self._in_place or self._spare_bytes() < nbytes / 2)
         )
 
     def _plan(self, budget: Budget, name: str = "expert cache") -> CachePlan:

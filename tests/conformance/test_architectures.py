@@ -264,3 +264,16 @@ def test_layers_that_draft_are_passed_over(folder):
     file = ModelFile(folder / "qwen35moe-F32.gguf")
     file.metadata["qwen35moe.nextn_predict_layers"] = 1
     assert list(read_network(file).experts.layers) == [0, 1, 2]
+
+
+def test_an_indexer_and_an_mtp_head_grow_past_the_first_pages(backend_name, folder, monkeypatch):
+    path, prompt = folder / "mtp-F32.gguf", np.random.default_rng(0).integers(200, size=120).tolist()
+    with strata.load(path, backend_name, max_context=300) as model:
+        expected = generated(model, prompt, 100, temperature=1, seed=3)
+    monkeypatch.setattr("strata_core.engine.context_plan.USUAL_CONTEXT", 64)
+    monkeypatch.setattr("strata_core.engine.page_supply._BLOCK_BYTES", 1)
+    monkeypatch.setenv("STRATA_DRAFT_CONFIDENCE", "0")
+    with strata.load(path, backend_name, max_context=5000, draft="mtp", prefill=32) as model:
+        generated(model, prompt[::-1] * 2, 1)
+        assert generated(model, prompt, 100, temperature=1, seed=3) == expected
+        assert engine_of(model).drafted > 100 and engine_of(model).backend.memory.taken()["further keys and values"]

@@ -88,8 +88,9 @@ def test_a_convolution_remembers_its_last_tokens(arena, dilation, unit_heads):
     assert np.array_equal(run(1, 3, 22, 38), whole)
 
 
-def test_groups_are_scored_by_their_rectified_dots(arena):
-    rng, groups, position, first, tokens = np.random.default_rng(0), 70, 250, 2, 19
+@pytest.mark.parametrize("groups", [70, 16500], ids=["a few pages", "more than a GPU's grid"])
+def test_groups_are_scored_by_their_rectified_dots(arena, groups):
+    rng, position, first, tokens = np.random.default_rng(0), 4 * groups - 30, 2, 19
     projected, pooled = (rng.standard_normal(shape, np.float32) for shape in ((first + tokens, 5, 128), (groups, 128)))
     by_page = np.pad(pooled, ((0, -groups % 16), (0, 0))).reshape(-1, 16 * 128)
     pages = arena.put(np.hstack([np.full((len(by_page), 32 * 128), np.nan, np.float32), by_page])[::-1])  # after keys
