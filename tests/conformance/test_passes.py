@@ -70,6 +70,7 @@ def test_a_kernel_writes_only_what_its_operation_declares(backend_name, folder, 
     def run(executor, program, *sizes, can_repeat=True):
         backend, memory = executor._backend, executor._backend.memory
         regions = [Tensor.at(at, (held.nbytes,)) for at, held in memory._allocations.items() if not held.pinned]
+        (pages,) = (region for region in regions if "keys and" in memory._allocations[region.address].purpose)
         if not program.is_prefill:
             executor.settle()
         for kernel in executor.kernels(program, *sizes):
@@ -77,11 +78,14 @@ def test_a_kernel_writes_only_what_its_operation_declares(backend_name, folder, 
                 continue
             for queue in executor._queues:
                 queue.synchronise()
+            written = kernel.tensors(kernel.writes)
+            if isinstance(kernel, ops.Rope | ops.IndexTokens):  # their page table stands for its pages
+                written = [pages if tensor.type == np.uint64 else tensor for tensor in written]
             before = [memory.download(region) for region in regions]
             executor._queues.main.run([kernel])
             for region, old in zip(regions, before, strict=True):
                 changed = region.address + np.flatnonzero(memory.download(region) != old)
-                for tensor in kernel.tensors(kernel.writes):
+                for tensor in written:
                     changed = changed[(changed < tensor.address) | (changed >= tensor.address + tensor.nbytes)]
                 assert not changed.size, f"{type(kernel).__name__} wrote more on {backend.plugin.name}"
             seen.add(type(kernel))
