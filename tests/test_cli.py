@@ -98,7 +98,8 @@ def test_help(name, capsys):
 
 def test_run_streams_to_stdout_and_reports_on_stderr(command, model):
     out, err = command("run", model, "--raw", "-p", "Hi", *GREEDY, "--expert-cache", "25%")
-    plan, hint, summary = err.splitlines()
+    plan, context, hint, summary = err.splitlines()
+    assert context.startswith("a context of up to 32,768 tokens")
     assert re.search(r"B = .* of prompt headroom .* \+ a cache of .* for 8 of 32 experts", plan) and hint.startswith(
         "hint"
     )
@@ -235,7 +236,7 @@ def test_ctrl_c_and_a_closed_pipe_are_quiet(model, bare_model, ending):
         else:
             process.stdout.close()
         assert process.wait(60) == 128 + ending
-        assert process.stderr.read().splitlines()[1:] == []  # after the plan
+        assert process.stderr.read().splitlines()[2:] == []  # after the plan
 
 
 @pytest.mark.parametrize("library", ["argparse", "numpy"])

@@ -87,7 +87,15 @@ class ModelMemory:
         self.programs.place()
         memory.bind([self.programs.pinned_inputs.words], "input", pinned=True)
         memory.bind([self.programs.pinned_logits], "logits", pinned=True)
-        self.expert_cache = experts and ExpertCache(
-            backend, experts, self.queues, pools, host_cache, preloads=True, expects_loans=self.context.expects_loans
-        )
+        self.expert_cache = None
+        if experts:
+            self.expert_cache = ExpertCache(
+                backend,
+                experts,
+                self.queues,
+                pools,
+                host_cache,
+                preloads=True,
+                expects_loans=self.context.expects_loans,
+            )
         self.pages = PageSupply(backend, self.context, self.expert_cache, pools)

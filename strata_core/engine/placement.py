@@ -1,6 +1,6 @@
 """Chooses where a model's weights are read from: the file's mapping, copies of it, or the disk."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -28,7 +28,7 @@ class Placement:
 
 
 def place_weights(
-    backend: Backend, request: Request, shards: Sequence[Shard], host_bytes: int, sample: FileTensor
+    backend: Backend, request: Request, shards: Collection[Shard], host_bytes: int, sample: FileTensor
 ) -> Placement:
     """The disk tier is taken on request, or if the host cannot spare `host_bytes`. `sample` is a large matrix."""
     if host_bytes > backend.memory.pinnable if request.ssd_streaming is None else request.ssd_streaming:

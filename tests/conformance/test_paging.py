@@ -16,7 +16,7 @@ from strata_core.engine.sampler import Sampling
 from strata_core.experts.policy import PolicyModel
 from strata_core.kv.cache import SequenceCache
 from strata_core.runtime.memory import NoRoomError
-from support.routing import recorded_routing
+from support.routing import position_errors, recorded_routing
 from support.slots import check_slots, routed_experts
 from support.tiny_models import reference_logits, write_model
 
@@ -40,16 +40,19 @@ def path(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sliding(tmp_path_factory):
-    """A gpt-oss, whose first layer has a window of 100."""
+    """A gpt-oss, whose first layer has a window of 100. Its heads are of a size that matrix cores take."""
     rng, tensors = np.random.default_rng(0), {}
-    shapes = {"attn_q.bias": 64, "attn_k.bias": 32, "attn_v.bias": 32, "attn_output.bias": HIDDEN}
+    shapes = {"attn_q.bias": 128, "attn_k.bias": 64, "attn_v.bias": 64, "attn_output.bias": HIDDEN}
     shapes |= {"attn_sinks.weight": 2, "ffn_gate_inp.bias": EXPERTS, "post_attention_norm.weight": HIDDEN}
-    shapes |= {f"ffn_{part}_exps.bias": (EXPERTS, WIDTH) for part in ("gate", "up", "down")}
+    shapes |= {f"ffn_{part}_exps.bias": (EXPERTS, 128) for part in ("gate", "up")}
+    shapes["ffn_down_exps.bias"] = EXPERTS, HIDDEN
     for layer in range(LAYERS):
         tensors |= {f"blk.{layer}.{name}": rng.random(shape, np.float32) for name, shape in shapes.items()}
         tensors |= {f"blk.{layer}.{name}_norm.weight": None for name in ("attn_q", "attn_k", "ffn")}
     window = {"{arch}.attention.sliding_window": 100}
-    return write(tmp_path_factory.mktemp("model"), "gpt-oss", window, extra_tensors=tensors)
+    return write(
+        tmp_path_factory.mktemp("model"), "gpt-oss", window, head_dim=64, expert_width=128, extra_tensors=tensors
+    )
 
 
 @pytest.fixture
@@ -157,6 +160,18 @@ def test_a_cache_of_every_expert_is_fixed_while_free_memory_holds_the_context(lo
         assert routed_experts(roomy).cache.is_fixed
 
 
+def test_the_cpu_takes_its_share_once_a_full_cache_has_lent_slots(load, path, backend, settings):
+    if not backend.offers(ops.OffloadSubmit):
+        pytest.skip("only a GPU has a share to give")
+    with load(path) as roomy:
+        short, long = answer(roomy, IDS[:50]), answer(roomy, IDS[:500], 20)
+    settings(CPU_SHARE=0.5)
+    with load(path, LAYERS * EXPERTS + 1, max_context=600) as model:
+        assert routed_experts(model).offload and np.array_equal(answer(model, IDS[:50]), short)
+        assert np.median(position_errors(answer(model, IDS[:500], 20), long)) < 0.02 and lent(model)
+        check_slots(model)
+
+
 @pytest.mark.parametrize("cache", [8, "auto"], ids=["a named cache", "slots smaller than a page"])
 def test_pages_come_from_free_memory_and_go_back(load, tmp_path, cache):
     path = write(tmp_path, expert_width=32)
@@ -255,7 +270,7 @@ def test_rejected_drafts_and_turns_leave_a_sliding_window_right(load, sliding):
     def generation(model, prompt):
         return engine_of(model).continuation(prompt, 200, Sampling(temperature=0.3, seed=1), frozenset())
 
-    with load(sliding) as plain, load(sliding, 24, draft="lookup") as model:
+    with load(sliding) as plain, load(sliding, 48, draft="lookup") as model:
         resumed = generation(model, prompt)
         start = [next(resumed) for _ in range(150)]
         model.logits(IDS[1:300])
@@ -269,5 +284,5 @@ def test_far_positions_are_rotated_by_the_sum_of_two_angles(load, path):
         logits, expected = model.logits(ids), reference_logits(path, ids)
         assert np.array_equal(logits[:100], short.logits(ids[:100]))
         assert engine_of(model).backend.memory.taken()["rotations"] == (ops.ROPE_POSITIONS + 4) * 32 * 4
-    errors = np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    errors = position_errors(logits, expected)
     assert max(map(np.median, np.split(errors, [ops.ROPE_POSITIONS, 2 * ops.ROPE_POSITIONS]))) < 2e-3
