@@ -236,7 +236,9 @@ def interrupting(line):
         sys.settrace(usual)
 
 
-def test_an_interruption_while_pages_move_loses_none(load, path):
+def test_an_interruption_while_pages_move_loses_none(load, path, backend_name):
+    if backend_name != "cpu":
+        pytest.skip("it takes over a thousand prefills, and tests only the host")
     with load(path) as roomy, load(path, LAYERS * EXPERTS + 2, prefill=512) as model:
         short, long = answer(roomy, IDS[1:20], 1), answer(roomy, IDS[:300], 1)
         for line in range(10_000):
