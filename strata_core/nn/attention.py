@@ -79,7 +79,7 @@ class Attention:
         is_flash = graph.has_tiles and size in ops.TILE_HEAD_SIZES
         gates = self.gate(x) if self.gate else NULL
         select = self._indexer(x, step) if self._indexer else None
-        qkv, kv = self.qkv(x), step.cache.kv(self, config.kv_heads, size)
+        qkv, kv = self.qkv(x), step.cache.kv(self, config.kv_heads, size, self._window)
         graph.emit(
             ops.Rope(
                 qkv,
@@ -94,6 +94,7 @@ class Attention:
                 heads=config.heads,
                 unrotated=size - rope.size,
                 biases=self._qkv_bias,
+                coarse_cos_sin=rope.coarse_cos_sin(step),
             )
         )
         attend = ops.DecodeAttention(
