@@ -8,7 +8,7 @@ from strata_core.ops.graph import Graph
 from strata_core.ops.tensor import NULL, Dim, Tensor
 from strata_core.runtime.arena import compile_graph
 from strata_core.runtime.command_list import Join
-from strata_core.runtime.fusion import fuse, overlap_launches
+from strata_core.runtime.fusion import fuse, fuse_routing, overlap_launches
 from strata_core.settings.resolve import resolve
 from strata_core.weights.types import TYPES
 
@@ -62,15 +62,21 @@ def test_tensors_that_are_alive_together_never_overlap(graph, seed):
         assert not any(tensor.overlaps(tensors[earlier]) for earlier in range(later) if last_read[earlier] >= later - 1)
 
 
-@pytest.mark.parametrize("needed_later", [None, "read", "kept"])
-def test_an_add_goes_into_a_norm_only_if_its_input_may_be_overwritten(graph, needed_later):
+def test_an_add_goes_into_a_norm_which_leaves_its_inputs_alone(graph):
     x, y = graph.empty(4, 64), graph.empty(4, 64)
-    norm(graph, x + y)
-    if needed_later == "read":
-        norm(graph, x)
-    elif needed_later == "kept":
-        graph.keep(x)
-    assert isinstance(fuse(graph)[0], ops.Add if needed_later else ops.RmsNorm)
+    norm(graph, total := x + y)
+    (fused,) = fuse(graph)
+    assert (fused.source, fused.sum.values, fused.residual) == (x, y, total)
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+@pytest.mark.parametrize("routes_these", [False, True])
+def test_only_one_tokens_own_routing_goes_into_the_sort(tokens, routes_these):
+    ids, join = Tensor((tokens, 2), np.int32), Join()
+    routing = ops.TopK(NULL, ids if routes_these else Tensor((tokens, 2), np.int32), NULL, tokens, 8, 2)
+    sort = ops.SortByExpert(ids[:tokens], 2 * tokens, 8, ops.Wave(), ops.Groups())
+    launches = [kernel for kernel in fuse_routing([routing, join, sort]) if kernel is not join]
+    assert launches == ([ops.TopKAndSort(routing, sort)] if tokens == 1 and routes_these else [routing, sort])
 
 
 def test_a_kernel_never_reads_early_what_the_one_before_it_writes():

@@ -62,6 +62,13 @@ def test_prefill_gives_the_cpu_what_it_can_finish_while_pcie_brings_the_rest():
     assert policy.prefill_count(singles[:1]) == policy.prefill_count(singles[:0]) == 0
 
 
+def test_prefill_gives_the_cpu_more_when_the_ring_is_slower_in_use_than_at_load():
+    policy, singles = OffloadPolicy(PCIE), np.ones(40, int)
+    policy.saw_prefill(singles[:10], 10 * 2.9 * PCIE)
+    policy.saw_ring(30, 30 * 3 * PCIE)
+    assert policy.prefill_count(singles) == 20
+
+
 def test_one_slow_prefill_does_not_shut_the_cpu_out_for_ever():
     policy, singles = OffloadPolicy(PCIE), np.ones(40, int)
     policy.saw_prefill(singles[:1], 100 * PCIE)

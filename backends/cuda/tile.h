@@ -149,7 +149,8 @@ struct UnitOperands<TensorTiles<true>> {
   static STRATA_DEVICE Weights weights(Item, const BfloatUnit (&units)[2], Scratch&) {
     Weights weights;
 #pragma unroll
-    for (int i = 0; i < 2 * kStepUnits; ++i) weights.parts[i] = part_of(units[0].octets[i / 2], units[1].octets[i / 2], i % 2);
+    for (int i = 0; i < 2 * kStepUnits; ++i)
+      weights.parts[i] = part_of(units[0].octets[i / 2], units[1].octets[i / 2], i % 2);
     return weights;
   }
 
@@ -189,7 +190,8 @@ struct Int8Tiles {
       d[0] = d[1] = d[2] = d[3] = start;
 #if __CUDA_ARCH__ >= 800
       if constexpr (Last - First == 2)
-        asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, "
+            "%2, %3};"
             : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
             : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[2]));
       else

@@ -79,7 +79,8 @@ struct Int8Tiles {
   };
 
   static STRATA_DEVICE Operand load(Item item, const void* tile, int stride) {
-    const uint8_t* const line = static_cast<const uint8_t*>(tile) + Layout::line(item) * stride + Layout::first_depth(item);
+    const uint8_t* const line =
+        static_cast<const uint8_t*>(tile) + Layout::line(item) * stride + Layout::first_depth(item);
     return {{*reinterpret_cast<const Half*>(line), *reinterpret_cast<const Half*>(line + 16)}};
   }
   static STRATA_DEVICE Operand load_right(Item item, const void* tile, int stride) { return load(item, tile, stride); }

@@ -88,11 +88,14 @@ struct Int8Tiles {
     int stride;
 
     STRATA_DEVICE auto from_line(int line) const {
-      return sycl::address_space_cast<sycl::access::address_space::local_space, sycl::access::decorated::no>(elements + line * stride);
+      return sycl::address_space_cast<sycl::access::address_space::local_space, sycl::access::decorated::no>(
+          elements + line * stride);
     }
   };
 
-  static STRATA_DEVICE Operand load(Item, const void* tile, int stride) { return {static_cast<const int8_t*>(tile), stride}; }
+  static STRATA_DEVICE Operand load(Item, const void* tile, int stride) {
+    return {static_cast<const int8_t*>(tile), stride};
+  }
   static STRATA_DEVICE Operand load_right(Item item, const void* tile, int stride) { return load(item, tile, stride); }
 
   template <class Visit>
@@ -103,9 +106,8 @@ struct Int8Tiles {
     int i = 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      sycl::ext::intel::experimental::matrix::joint_matrix_apply(group, shape, [&](int, size_t row, size_t column) {
-        visit(i++, half * kHalfRows + int(row), int(column));
-      });
+      sycl::ext::intel::experimental::matrix::joint_matrix_apply(
+          group, shape, [&](int, size_t row, size_t column) { visit(i++, half * kHalfRows + int(row), int(column)); });
   }
 
   template <int First, int Last>

@@ -9,7 +9,7 @@ from strata_core.ops.composite import RoutedExperts
 from strata_core.runtime.arena import Program
 from strata_core.runtime.backend import Backend
 from strata_core.runtime.command_list import CommandCache
-from strata_core.runtime.fusion import overlap_launches
+from strata_core.runtime.fusion import fuse_routing, overlap_launches
 from strata_core.runtime.lowering import lower
 from strata_core.runtime.queue import Queues
 from strata_core.runtime.timing import timed
@@ -41,6 +41,8 @@ class Executor:
         for dim, size in zip(program.dims, sizes, strict=True):
             dim.set(size)
         kernels = self._lowered(program)
+        if self._backend.has_fused_kernels and not program.is_prefill:
+            kernels = fuse_routing(kernels)
         yield from overlap_launches(kernels) if self._backend.settings.flag("OVERLAP_LAUNCHES") else kernels
 
     def is_recorded(self, program: Program) -> bool:

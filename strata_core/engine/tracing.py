@@ -74,7 +74,7 @@ class ModelPrograms:
         logits = self._model.head(chosen, out=self._logits.view(rows, self._logits.width))
         graph.emit(ops.Copy(logits, self.pinned_logits, rows * logits.width))
 
-        whole = compile_graph(graph, rows)
+        whole = compile_graph(graph, rows, has_fused_kernels=self._backend.has_fused_kernels)
         split = next(index for index, operation in enumerate(whole.operations) if operation is gather)
         header = ops.Copy(self.pinned_inputs.header, self.inputs.header, self.inputs.header.nbytes // 4)
         return ForwardPass(

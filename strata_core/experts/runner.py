@@ -65,7 +65,7 @@ class ExpertRunner:
         backend, cache, layer, x = self._backend, self.cache, op.layer, op.input
         tokens, top_k, count = int(op.tokens), op.ids.width, cache.experts.count
         pairs = tokens * top_k
-        capacity = tile_capacity(pairs, count, backend.settings) if x.rounded else min(tokens, ops.MAX_GEMV_TOKENS)
+        capacity = tile_capacity(pairs, count, backend.settings) if x.for_gemm else min(tokens, ops.MAX_GEMV_TOKENS)
         routing = Routing(layer, op.ids[:tokens], tokens, pairs, _groups(self._groups, count, pairs, capacity))
         types = [part.type for part in cache.experts.layers[layer].parts]
         gate, up, down = zip(types, cache.matrices(layer), strict=True)

@@ -81,7 +81,7 @@ class DeltaNet:
             heads=self._heads,
             size=size,
         )
-        if graph.matrix_cores:
+        if graph.bfloat_tiles:
             run_bytes = self._key_heads * ops.DELTA_KEY_BYTES + self._heads * ops.DELTA_HEAD_BYTES
             scratch = graph.empty(-(-tokens.limit // ops.DELTA_RUN), run_bytes, type=np.uint8)
             graph.emit(ops.ChunkedDeltaRule(rule, scratch, graph.empty(tokens, self._inner)))

@@ -72,7 +72,7 @@ class HyperConnection:
         injection = graph.empty(tokens, count) if self.inject else NULL
         types = [weight.quant_type for weight in (self.down, self.up, self.inject or self.down)]
         suits_gemm = count <= ops.TILE_STREAMS and types[0] == types[2] and all(t.name in _GEMM_TYPES for t in types)
-        if graph.matrix_cores and suits_gemm:
+        if graph.bfloat_tiles and suits_gemm:
             return self._read_on_matrix_cores(graph, norm, injection), injection
         if not graph.is_prefill and all(map(has_fused_kernels, types)):
             return self._read_fused(graph, norm, injection), injection
@@ -95,11 +95,12 @@ class HyperConnection:
 
     def _read_on_matrix_cores(self, graph: Graph, norm: ops.HyperNorm, injection: Tensor) -> Tensor:
         hyper, (slices, stride) = norm.hyper, norm.hyper.partials.row_shape
-        wide, low = graph.forms(hyper.tokens, hyper.normalised.width, ()), graph.empty(hyper.tokens, hyper.rank)
+        wide = graph.forms(hyper.tokens, hyper.normalised.width, (), bfloat=True)
+        low = graph.empty(hyper.tokens, hyper.rank)
         graph.emit(replace(norm, forms=wide))
         graph.emit(ops.HyperDownGemm(self.down.quant_type, hyper, self._down_and_inject, wide))
         graph.emit(ops.HyperActivate(hyper, slices, stride, low, injection))
-        narrow, x = graph.operand(low, ()), graph.output(hyper.tokens, hyper.hidden)
+        narrow, x = graph.operand(low, (), bfloat=True), graph.output(hyper.tokens, hyper.hidden)
         graph.emit(ops.HyperUpGemm(self.up.quant_type, hyper, self.up, narrow, wide, x))
         return x.values
 

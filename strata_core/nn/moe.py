@@ -76,10 +76,11 @@ class MoE:
         return ids, weights
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
+        ids, weights = self._route(self._layer, x)  # first, so that it fuses with the norm whatever follows
         # The residual changes little from layer to layer, so the next router makes a fair prediction from this input.
         predicts = step.prefetches_experts and not step.is_prefill and self._layer + 1 in self._routers
         next_ids = self._route(self._layer + 1, x)[0] if predicts else NULL
-        terms = self.experts(x, *self._route(self._layer, x), next_ids=next_ids)
+        terms = self.experts(x, ids, weights, next_ids=next_ids)
         if self.shared:
             terms.shared_gates, terms.shared = self.shared.gate(x), self.shared.mlp(x, step)
         return step.graph.combine(terms, x.rows, x.width)

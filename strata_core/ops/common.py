@@ -61,6 +61,7 @@ class Activations:
     """The input of a GEMV or GEMM, in each form that is wanted. Rows are padded with zeros to whole blocks."""
 
     values: Floats  # [tokens, blocks * 32], for float weights
-    packed: Bytes  # [tokens, blocks * 48]: 8-bit blocks for a quantised GEMV, in a layout that is the backend's own
+    packed: Bytes  # [tokens, blocks * 48]: 8-bit blocks for quantised weights, in a layout that is the backend's own
     width: int
-    rounded: Halves = NULL  # [tokens, blocks * 32] as bfloat16, for a quantised GEMM
+    rounded: Halves = NULL  # [tokens, blocks * 32] as bfloat16, for quantised weights on matrix cores
+    for_gemm: bool = False

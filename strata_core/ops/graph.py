@@ -14,14 +14,25 @@ from strata_core.util.sizes import round_up
 from strata_core.weights.types import QuantType
 
 
-def input_forms(rows: int | Dim, width: int, matrix_cores: bool = False, floats: bool = True) -> ops.Activations:
-    """Returns tensors, not yet allocated, for the forms that a GEMV reads, or else a GEMM."""
+def input_forms(
+    rows: int | Dim, width: int, gemm: ops.Arithmetic | None = None, floats: bool = True
+) -> ops.Activations:
+    """Returns tensors, not yet allocated, for the forms that a GEMV reads, or else a GEMM of quantised weights."""
     padded = round_up(width, ops.ACTIVATION_BLOCK)
-    values = Tensor((rows, width), row_bytes=4 * padded)
-    if matrix_cores:
-        return ops.Activations(values if floats else NULL, NULL, width, Tensor((rows, padded), np.uint16))
+    values = Tensor((rows, width), row_bytes=4 * padded) if floats or gemm is None else NULL
+    if gemm is ops.Arithmetic.BFLOAT16:
+        return ops.Activations(values, NULL, width, Tensor((rows, padded), np.uint16), for_gemm=True)
     packed = Tensor((rows, padded // ops.ACTIVATION_BLOCK * ops.PACKED_BLOCK_BYTES), np.uint8)
-    return ops.Activations(values, packed, width)
+    return ops.Activations(values, packed, width, for_gemm=gemm is not None)
+
+
+def quantised_arithmetic(settings: Settings) -> ops.Arithmetic:
+    """Returns the arithmetic of a GEMM of quantised weights."""
+    return ops.Arithmetic.BFLOAT16 if settings.text("TILE_TYPE") == "bfloat16" else ops.Arithmetic.INT8
+
+
+def has_bfloat_tiles(settings: Settings) -> bool:
+    return settings.text("TILE_TYPE") != "int8-only"
 
 
 class Graph:
@@ -35,6 +46,11 @@ class Graph:
         self.kept: set[Buffer] = set()  # scratch that lasts from before the first operation until after the last
         self.results: set[Buffer] = set()  # and scratch that lasts from its first use until after the last
         self._operands: dict[Tensor, ops.Activations] = {}
+
+    @property
+    def bfloat_tiles(self) -> bool:
+        """Whether this pass may use the kernels that have only bfloat16 tiles."""
+        return self.matrix_cores and has_bfloat_tiles(self.settings)
 
     def emit(self, operation: ops.Operation) -> None:
         self.operations.append(operation)
@@ -58,20 +74,21 @@ class Graph:
             self._adopt(tensor)
         return forms
 
-    def forms(self, rows: int | Dim, width: int, weight_types: Iterable[QuantType]) -> ops.Activations:
-        """Returns scratch for the input of weights of these types."""
-        return self._adopt_forms(
-            input_forms(rows, width, self.matrix_cores, any(kind.is_float for kind in weight_types))
-        )
+    def forms(
+        self, rows: int | Dim, width: int, weight_types: Iterable[QuantType], bfloat: bool = False
+    ) -> ops.Activations:
+        """Returns scratch for the input of weights of these types. `bfloat` is for a kernel that reads nothing else."""
+        gemm = ops.Arithmetic.BFLOAT16 if bfloat else quantised_arithmetic(self.settings) if self.matrix_cores else None
+        return self._adopt_forms(input_forms(rows, width, gemm, any(kind.is_float for kind in weight_types)))
 
     def output(self, rows: int | Dim, width: int) -> ops.Activations:
         """Returns scratch for a kernel that can also quantise what it writes. The result is its `values`."""
         forms = input_forms(rows, width)
         return self._adopt_forms(replace(forms, packed=NULL) if self.matrix_cores else forms)  # the CPU always packs
 
-    def operand(self, x: Tensor, weight_types: Iterable[QuantType]) -> ops.Activations:
+    def operand(self, x: Tensor, weight_types: Iterable[QuantType], bfloat: bool = False) -> ops.Activations:
         """Returns x in the form that weights of these types read. It is quantised once, whatever reads it."""
-        forms = self.forms(x.rows, x.width, weight_types)
+        forms = self.forms(x.rows, x.width, weight_types, bfloat)
         if x not in self._operands:
             self._operands[x] = forms
             self.emit(ops.Activate(x, forms, x.rows))

@@ -1,12 +1,14 @@
 """GEMV and GEMM: weights, in their GGUF blocks, times activations."""
 
+from enum import IntEnum
+
 from strata_core.ops.cache import Misses
 from strata_core.ops.common import Activations, Bytes, Floats, Ints, Long, Operation, Size, record
 from strata_core.ops.moe import Groups
 from strata_core.ops.tensor import NULL
 from strata_core.weights.types import QuantType
 
-TILE_TOKENS, SHORT_TILE_TOKENS = 128, 32  # the tokens that share one read of a weight on matrix cores
+TILE_TOKENS, SHORT_TILE_TOKENS = 64, 32  # the tokens that share one read of a weight on matrix cores
 
 
 @record
@@ -55,11 +57,20 @@ class Gemv(Operation):
     writes, reads_early = ("out", "fetch.slabs"), ("matrices", "groups")
 
 
+class Arithmetic(IntEnum):
+    """How a GEMM multiplies. The sums are always float32."""
+
+    BFLOAT16 = 0  # quantised weights and their activations are rounded to it; floats keep 16 bits, as two of it
+    INT8 = 1  # for quantised weights, with activations quantised as for a Gemv
+    FLOAT32 = 2  # for float weights, without matrix cores
+
+
 @record
 class Gemm(Operation):
-    """A Gemv for many tokens, on matrix cores. Quantised operands are rounded to bfloat16, and floats to 16 bits."""
+    """A Gemv for many tokens."""
 
     type: QuantType
     gemv: Gemv
     is_short: bool  # a block takes SHORT_TILE_TOKENS, as must a group at most. It changes no bit.
+    arithmetic: Arithmetic = Arithmetic.BFLOAT16
     writes = ("gemv.out",)

@@ -45,15 +45,14 @@ def limit_of(size: int | Dim) -> int:
 class Buffer:
     """The memory behind a tensor and its views. It gets its `address` from an allocation or from the arena."""
 
-    __slots__ = "address", "nbytes", "shares"
+    __slots__ = "address", "nbytes"
     address: int
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
-        self.shares: Buffer | None = None  # the buffer whose memory this one takes over, after fusion
 
 
-class Arithmetic(Protocol):
+class Operators(Protocol):
     """The part of a graph that a tensor's operators need."""
 
     def add(self, a: "Tensor", b: "Tensor") -> "Tensor": ...
@@ -74,7 +73,7 @@ class Tensor:
         shape: tuple[int | Dim, ...],
         type: DTypeLike | QuantType = np.float32,
         row_bytes: int | None = None,
-        graph: Arithmetic | None = None,
+        graph: Operators | None = None,
     ) -> None:
         self.rows, self.row_shape = shape[0], tuple(map(limit_of, shape[1:]))
         self.type: np.dtype[Any] | QuantType = type if isinstance(type, QuantType) else np.dtype(type)

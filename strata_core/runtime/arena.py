@@ -36,9 +36,9 @@ class Program:
             buffer.address = arena.address + offset
 
 
-def compile_graph(graph: Graph, *dims: Dim) -> Program:
+def compile_graph(graph: Graph, *dims: Dim, has_fused_kernels: bool = False) -> Program:
     """This is the dry run that sizes the arena. `dims` are the graph's variable sizes besides its tokens."""
-    operations = fuse(graph)
+    operations = fuse(graph, has_fused_kernels)
     offsets = _lay_out(graph, operations)
     nbytes = max((offset + _size(buffer) for buffer, offset in offsets.items()), default=0)
     return Program(operations, (graph.tokens, *dims), graph.is_prefill, offsets, nbytes)
@@ -48,12 +48,6 @@ def _size(buffer: Buffer) -> int:
     return round_up(max(buffer.nbytes, 1), _ALIGNMENT)
 
 
-def _owner(buffer: Buffer) -> Buffer:
-    while buffer.shares:
-        buffer = buffer.shares
-    return buffer
-
-
 def _lay_out(graph: Graph, operations: Sequence[ops.Operation]) -> dict[Buffer, int]:
     """Each buffer takes the first gap that fits, from the first operation that names it until after the last."""
     named = [[tensor.buffer for tensor in ops.tensors_in(op) if tensor.buffer in graph.scratch] for op in operations]
@@ -61,16 +55,15 @@ def _lay_out(graph: Graph, operations: Sequence[ops.Operation]) -> dict[Buffer, 
     kept.sort(key=_size)  # a set's order varies, and the arena's size must not
     named = [kept, *named, [*kept, *graph.results]]
     endings = defaultdict[int, list[Buffer]](list)
-    for buffer, index in {_owner(buffer): index for index, buffers in enumerate(named) for buffer in buffers}.items():
+    for buffer, index in {buffer: index for index, buffers in enumerate(named) for buffer in buffers}.items():
         endings[index].append(buffer)
 
     offsets: dict[Buffer, int] = {}
     alive: dict[Buffer, int] = {}
     for index, buffers in enumerate(named):
         for buffer in buffers:
-            if (owner := _owner(buffer)) not in offsets:
-                offsets[owner] = alive[owner] = _first_gap(alive, _size(owner))
-            offsets[buffer] = offsets[owner]
+            if buffer not in offsets:
+                offsets[buffer] = alive[buffer] = _first_gap(alive, _size(buffer))
         for buffer in endings[index]:
             del alive[buffer]
     return offsets

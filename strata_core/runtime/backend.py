@@ -7,7 +7,7 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from typing import Any, Self
 
-from strata_core.ops import OPERATIONS, Gemm, Gemv, Operation, layout
+from strata_core.ops import FUSED, OPERATIONS, Gemm, Gemv, Operation, layout
 from strata_core.runtime.builder import BINDING, UNTYPED, Builder
 from strata_core.runtime.command_list import CommandList, Fork, HostCallback, Join
 from strata_core.runtime.geometry import choose_geometry
@@ -66,8 +66,9 @@ class Backend:
         self.builder = Builder(toolchain) if toolchain else None
         self._prepared: set[QuantType] = set()
         self.checked_types: dict[QuantType, bool] = {}  # by the self-check: whether each one's fast GEMV failed
-        # Whether prefill uses matrix cores. It is settled once every type has passed the self-check.
+        # Whether prefill and attention use matrix cores. It is settled once every type has passed the self-check.
         self.has_tiles = settings.flag("MATRIX_TILES") and self.offers(Gemm)
+        self.has_fused_kernels = all(map(self.offers, FUSED))
         self._entries: dict[tuple[str, type, str], Any] = {}
         self._opened: tuple[Any, Runtime, Memory] | None = None
         self._closed = False

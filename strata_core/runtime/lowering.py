@@ -7,12 +7,14 @@ from operator import itemgetter
 
 from strata_core import ops
 from strata_core.ops.composite import Attention, MatMul
+from strata_core.ops.graph import has_bfloat_tiles
 from strata_core.ops.tensor import Tensor
 from strata_core.runtime.backend import Backend
 from strata_core.runtime.geometry import has_few_tiles
 from strata_core.weights.types import QuantType
 
 _NO_MATRIX, _NO_GROUPS, _NO_MISSES = ops.Matrix(), ops.Groups(), ops.Misses()
+_FEW_ROWS = 256  # a float matrix of no more, such as a router, gives matrix cores too few blocks
 _MANY_QUERIES = 1 << 15  # so many fill the largest GPU without splitting their contexts
 
 
@@ -46,13 +48,20 @@ def matmul_kernels(
             threads=geometry.threads,
             lanes=geometry.lanes,
         )
-        if not x.rounded:
-            yield gemv
-        elif groups.words:
-            yield ops.Gemm(kind, gemv, is_short=groups.capacity <= ops.SHORT_TILE_TOKENS)
-        else:
-            yield ops.Gemm(kind, gemv, is_short=has_few_tiles(rows, tokens, backend.settings))
+        yield _gemm(backend, gemv, rows) if x.for_gemm else gemv
         done, fetch = done + rows, _NO_MISSES
+
+
+def _gemm(backend: Backend, gemv: ops.Gemv, rows: int) -> ops.Gemm:
+    settings, groups = backend.settings, gemv.groups
+    if not gemv.type.is_float:
+        arithmetic = ops.Arithmetic.BFLOAT16 if gemv.input.rounded else ops.Arithmetic.INT8
+    elif has_bfloat_tiles(settings) and (groups.words or rows > _FEW_ROWS):
+        arithmetic = ops.Arithmetic.BFLOAT16
+    else:
+        arithmetic = ops.Arithmetic.FLOAT32
+    is_short = groups.capacity <= ops.SHORT_TILE_TOKENS if groups.words else has_few_tiles(rows, gemv.tokens, settings)
+    return ops.Gemm(gemv.type, gemv, is_short, arithmetic)
 
 
 def _matmul(backend: Backend, op: MatMul) -> Iterator[ops.Operation]:

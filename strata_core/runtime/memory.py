@@ -115,9 +115,9 @@ class Memory:
         self.bind([tensor := Tensor(shape, type)], purpose, pinned)
         return tensor
 
-    def activations(self, rows: int, width: int, purpose: str, matrix_cores: bool = False) -> ops.Activations:
+    def activations(self, rows: int, width: int, purpose: str, gemm: ops.Arithmetic | None = None) -> ops.Activations:
         """Returns the input of a GEMV or a GEMM that is no part of a graph."""
-        forms = input_forms(rows, width, matrix_cores)
+        forms = input_forms(rows, width, gemm)
         self.bind(list(ops.tensors_in(forms)), purpose)
         return forms
 

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from strata_core import ops
+from strata_core.ops.graph import has_bfloat_tiles, quantised_arithmetic
 from strata_core.runtime.backend import PORTABLE, Backend
 from strata_core.runtime.builder import UNTYPED
 from strata_core.runtime.lowering import matmul_kernels
@@ -44,12 +45,16 @@ def matmul_error(backend: Backend, kind: QuantType, implementation: str | None =
     errors: list[float] = []
     with memory.temporary():
         matrix, source = ops.Matrix(memory.place(blocks, "a check"), rows=_ROWS), memory.place(x, "a check")
-        forms = memory.activations(len(x), _COLUMNS, "a check", tiled)
+        forms = memory.activations(
+            len(x), _COLUMNS, "a check", quantised_arithmetic(backend.settings) if tiled else None
+        )
         for tokens in batches:
             out = memory.place(np.full((tokens, _ROWS), np.nan, np.float32), "a check")
             (kernel,) = matmul_kernels(backend, [(kind, matrix)], forms, out, tokens=tokens)
             if isinstance(kernel, ops.Gemm):
                 kernel.is_short = tokens < ops.TILE_TOKENS
+                if kind.is_float and has_bfloat_tiles(backend.settings):  # a matrix this small would not take the tiles
+                    kernel.arithmetic = ops.Arithmetic.BFLOAT16
             elif isinstance(kernel, ops.Gemv):
                 kernel.prefetches = True
             backend.record([ops.Activate(source, forms, tokens), kernel], implementation).run()
@@ -111,8 +116,9 @@ def needs_portable_gemv(backend: Backend, kind: QuantType) -> bool:
 
 
 def tiles_are_right(backend: Backend, kind: QuantType) -> bool:
+    gemm = f"gemm-{backend.settings.text('TILE_TYPE')}"
     try:
-        if not _passes(backend, kind.name, "gemm", lambda: matmul_error(backend, kind, tiled=True) <= TOLERANCE):
+        if not _passes(backend, kind.name, gemm, lambda: matmul_error(backend, kind, tiled=True) <= TOLERANCE):
             fault = f"the tiled {kind.name} product gave wrong results"
         elif not _passes(backend, UNTYPED, "attention", lambda: attention_error(backend) <= TOLERANCE):
             fault = "tiled attention gave wrong results"

@@ -123,7 +123,16 @@ DECLARED = (
         Flag(),
         "A kernel starts loading weights while the one before it ends. CUDA sm_90 and later.",
     ),
-    Tunable("MATRIX_TILES", Flag(), "Prefill uses matrix cores, or a slow emulation. Changes rounding. GPUs only."),
+    Tunable(
+        "MATRIX_TILES",
+        Flag(),
+        "Prefill and attention use matrix cores, or a slow emulation. Changes rounding. GPUs only.",
+    ),
+    Tunable(
+        "TILE_TYPE",
+        Choice(("bfloat16", "int8", "int8-only")),
+        "How matrix cores multiply quantised weights. `int8-only` is for those that have no bfloat16. Changes rounding.",
+    ),
     Tunable("MMVQ_WARP1", Flag(), "One warp for each output row of a GEMV. Changes rounding."),
     Tunable(
         "GR_PATH",

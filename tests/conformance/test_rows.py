@@ -46,12 +46,27 @@ def test_rmsnorm_adds_the_weighted_sum_first(arena, rng, width, count):
     residual, gain = rng.standard_normal((3, width), np.float32), rng.standard_normal(width, np.float32)
     values, weights = rng.standard_normal((3, count, width), np.float32), rng.random((3, count), np.float32)
     terms = ops.WeightedSum(arena.put(values), count, 0.22, arena.put(weights)) if count else ops.WeightedSum()
-    stream, out = arena.put(residual), arena.activations(3, width)
-    arena.run(ops.RmsNorm(stream, terms, arena.put(gain), 0.01, out, 3))
+    stream, out = arena.empty(3, width), arena.activations(3, width)
+    arena.run(ops.RmsNorm(arena.put(residual), terms, arena.put(gain), 0.01, out, 3, stream))
     added = residual + 0.22 * np.einsum("tj,tjw->tw", weights, values.astype(np.float64))
     assert relative_error(arena.get(stream), added) < 1e-6
     expected = added / np.sqrt(np.mean(added**2, axis=1, keepdims=True) + 0.01) * gain
     assert relative_error(arena.values(out), expected) < 1e-6
+
+
+@pytest.mark.parametrize(("width", "experts"), [(2048, 8), (2880, 5), (100, 1)])
+def test_a_router_that_is_fused_with_its_norm(arena, rng, width, experts):
+    if not arena.backend.has_fused_kernels:
+        pytest.skip("it is for GPUs")
+    source, added = rng.standard_normal((2, 3, width), np.float32)
+    gain, router = rng.standard_normal(width, np.float32), rng.standard_normal((experts, width), np.float32)
+    stream, out, logits = arena.empty(3, width), arena.activations(3, width), arena.empty(3, experts)
+    norm = ops.RmsNorm(arena.put(source), ops.WeightedSum(arena.put(added), 1), arena.put(gain), 0.01, out, 3, stream)
+    arena.run(ops.NormAndRouter(norm, arena.put(router), logits, experts))
+    x = source.astype(np.float64) + added
+    expected = x / np.sqrt(np.mean(x**2, axis=1, keepdims=True) + 0.01) * gain
+    assert relative_error(arena.get(stream), x) < 1e-6 and relative_error(arena.values(out), expected) < 1e-6
+    assert relative_error(arena.get(logits), expected @ router.T) < 1e-5
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -8,13 +8,16 @@ namespace sycl::ext::oneapi::experimental::matrix {
 
 template <class Group, class T, use Use, int Rows, int Columns, layout Layout = layout::dynamic>
 struct StandIn {
-  static_assert(Rows == (Use == use::b ? 16 : 8) && Columns == 16, "Xe2 has no such shape for both elements");
+  static constexpr int kDepth = sizeof(T) == 1 ? 32 : 16;
+  static_assert(Rows == (Use == use::b ? kDepth : 8) && Columns == (Use == use::a ? kDepth : 16),
+                "Xe2 has no such shape");
   const T* memory;  // of a factor
   size_t stride;
-  float owned[Rows];  // of sums
+  std::conditional_t<std::is_integral_v<T>, int, float> owned[Rows];  // of sums
 
   float at(int row, int column) const {
     const size_t index = Layout == layout::row_major ? row * stride + column : column * stride + row;
+    if constexpr (sizeof(T) == 1) return memory[index];
     // Not by bfloat16's own conversion, whose library crashes the runtime's persistent cache.
     const uint16_t bits = reinterpret_cast<const uint16_t*>(memory)[index];
     return std::is_same_v<T, half> ? float(bit_cast<half>(bits)) : bit_cast<float>(uint32_t(bits) << 16);
@@ -31,19 +34,20 @@ void stand_in_load(sub_group, Matrix& matrix, Pointer source, size_t stride) {
 
 template <class Sums, class Visit>
 void stand_in_apply(sub_group, Sums& sums, Visit visit) {
-  for (float& sum : sums.owned) visit(sum);
+  for (auto& sum : sums.owned) visit(sum);
 }
 
-template <class Sums>
-void stand_in_fill(sub_group, Sums& sums, float value) {
-  for (float& sum : sums.owned) sum = value;
+template <class Sums, class Value>
+void stand_in_fill(sub_group, Sums& sums, Value value) {
+  for (auto& sum : sums.owned) sum = value;
 }
 
 template <class Sums, class A, class B>
 void stand_in_mad(sub_group group, Sums& d, const A& a, const B& b, const Sums& c) {
   for (int i = 0; i < 8; ++i) {
-    float sum = c.owned[i];
-    for (int k = 0; k < 16; ++k) sum += a.at(Sums::row(group, i), k) * b.at(k, Sums::column(group, i));
+    auto sum = c.owned[i];
+    for (int k = 0; k < A::kDepth; ++k)
+      sum += decltype(sum)(a.at(Sums::row(group, i), k) * b.at(k, Sums::column(group, i)));
     d.owned[i] = sum;
   }
 }

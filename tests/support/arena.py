@@ -38,9 +38,8 @@ class Arena:
         return ops.Activations(self.empty(rows, blocks * ops.ACTIVATION_BLOCK), packed, width)
 
     def rounded_activations(self, rows, width):
-        return ops.Activations(
-            NULL, NULL, width, self.empty(rows, round_up(width, ops.ACTIVATION_BLOCK), dtype=np.uint16)
-        )
+        rounded = self.empty(rows, round_up(width, ops.ACTIVATION_BLOCK), dtype=np.uint16)
+        return ops.Activations(NULL, NULL, width, rounded, for_gemm=True)
 
     def values(self, activations):
         values = self.get(activations.values)

@@ -24,7 +24,7 @@ struct FlashAttentionKernel {
   ops::DecodeAttention op;
   SplitRule rule;
   int slots;          // for each query's partial results: 1 if a block takes all the splits
-  Divisor gqa_ratio;      // query heads per KV head
+  Divisor gqa_ratio;  // query heads per KV head
   int blocks;         // for each KV head and split
   int block_queries;  // up to Shape::kQueries
   bool is_aligned;    // blocks start at multiples of block_queries, counted from the sequence's first token
@@ -51,7 +51,8 @@ struct FlashAttentionKernel {
       Quad loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const int query = lesser(first + i * kRowsAtOnce, queries.last - 1), token = op.first_token + gqa_ratio.quotient(query);
+        const int query = lesser(first + i * kRowsAtOnce, queries.last - 1),
+                  token = op.first_token + gqa_ratio.quotient(query);
         const size_t row = token * (op.heads + 2 * op.kv.kv_heads) + head_of(queries, query);
         loaded[i] = as<Quad>(op.qkv + row * Shape::kKeySize + at);
       }
@@ -105,8 +106,9 @@ struct FlashAttentionKernel {
       const KeyCopy keys(item, range, start + kPositions, page, local.keys);
       if (has_queries) {
         if (start < latest.begin || start + kPositions > earliest.end)
-          softmax.mask(scores, op.window && !range.mask.groups ? op.window : INT32_MAX,
-                       [&](int row) { return earliest.end + gqa_ratio.quotient(greater(warp_origin + row, 0)) - first_token - start; });
+          softmax.mask(scores, op.window && !range.mask.groups ? op.window : INT32_MAX, [&](int row) {
+            return earliest.end + gqa_ratio.quotient(greater(warp_origin + row, 0)) - first_token - start;
+          });
         softmax.add(scores, local.values[0]);
       }
       keys.finish();
@@ -136,7 +138,8 @@ struct FlashAttentionKernel {
       int last_token = gqa_ratio.quotient(end - 1);
       for (; last_token > first_token; --last_token, latest = earliest) {
         latest = splits_of(last_token);
-        if (latest.span == earliest.span && latest.first == earliest.first && !AttentionMask(op, last_token).groups) break;
+        if (latest.span == earliest.span && latest.first == earliest.first && !AttentionMask(op, last_token).groups)
+          break;
       }
       last = lesser(end, (last_token + 1) * gqa_ratio.value);
       attend(item, {kv_head, origin, first, last}, earliest, latest);

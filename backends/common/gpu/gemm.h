@@ -32,7 +32,8 @@ struct GemmKernel {
 
   STRATA_DEVICE TileRows rows_of(const RowTile& tile, int slot) const {
     const int64_t start = slot * tile.matrix.slot_stride + int64_t(tile.first_row) * stride;
-    return {tile.matrix.base + (start & ~15), int(start & 15), stride, lesser(Body::kRows, tile.matrix.rows - tile.first_row)};
+    return {tile.matrix.base + (start & ~15), int(start & 15), stride,
+            lesser(Body::kRows, tile.matrix.rows - tile.first_row)};
   }
 
   STRATA_DEVICE void operator()(Item item) const {

@@ -1,14 +1,13 @@
 // GEMM of float weights by a prefill chunk, on matrix cores.
 //
-// A router's near-ties need more than bfloat16's 8 bits. So each operand is split into a bfloat16 and the bfloat16 of
-// its rounding error, and three of their four products are summed (bf16x3): 16 bits, with float32's range. The next
-// columns are prefetched into registers while these are multiplied.
+// Float weights have more than bfloat16's 8 bits, or are meant to be exact. So each operand is split into a bfloat16
+// and the bfloat16 of its rounding error, and three of their four products are summed (bf16x3): 16 bits, with float32's
+// range. The next columns are prefetched into registers while these are multiplied.
 #pragma once
 
 #include <type_traits>
 
-#include "gpu/gemm.h"
-#include "gpu/gemv_float.h"
+#include "gpu/gemm_fma.h"
 
 namespace strata {
 
@@ -81,7 +80,7 @@ struct FloatGemm {
   using Sums = GemmAccumulators<Tokens>;
   static constexpr int kTokens = Tokens, kRows = Sums::kRows, kThreads = Sums::kThreads, kMaxThreads = kThreads;
   static constexpr bool kSplitsWeights = !std::is_same_v<Type, BF16>;
-  static constexpr int kStep = Tokens == ops::kTileTokens ? 32 : 64, kLine = kStep + 8;
+  static constexpr int kStep = Tokens == ops::kShortTileTokens ? 64 : 32, kLine = kStep + 8;
   static constexpr int kRun = 16 / Type::kBytes, kRowRuns = kStep / kRun, kTokenQuads = kStep / 4;
 
   struct Local {
@@ -174,8 +173,10 @@ struct FloatGemm {
 
 template <class Type>
 void launch_float_gemm(Queue& queue, const ops::Gemm& op) {
+  if (op.arithmetic == ops::kFloat32) return launch_gemm<FmaGemm<Type>, Type>(queue, op.gemv);
   if (op.is_short) return launch_gemm<FloatGemm<Type, ops::kShortTileTokens>, Type>(queue, op.gemv);
-  launch_gemm<FloatGemm<Type, ops::kTileTokens>, Type>(queue, op.gemv);
+  launch_gemm<FloatGemm<Type, 2 * ops::kTileTokens>, Type>(queue,
+                                                           op.gemv);  // these weights are large, so more share a read
 }
 
 }  // namespace strata

@@ -29,7 +29,8 @@ struct FmaGemm {
       Words<4> runs[kSide];
 #pragma unroll
       for (int r = 0; r < kSide; ++r)
-        runs[r] = load_run<Type>(rows.boundary + rows.skew + lesser(first_row + r, rows.count - 1) * rows.stride, first, columns);
+        runs[r] = load_run<Type>(rows.boundary + rows.skew + lesser(first_row + r, rows.count - 1) * rows.stride, first,
+                                 columns);
 #pragma unroll
       for (int t = 0; t < kSide; ++t) {
         const float* const x = &as<float>(inputs[lesser(t, count - 1)]) + first;
@@ -44,7 +45,9 @@ struct FmaGemm {
     item.barrier();  // local.places is now filled
     for (int first = warp / kRowWarps * kSide; first < count; first += kTokens) {
       float sums[kSide][kSide] = {};
-      const auto add = [&](int columns) { accumulate(item, sums, rows, first_row, local.places.inputs + first, count - first, columns); };
+      const auto add = [&](int columns) {
+        accumulate(item, sums, rows, first_row, local.places.inputs + first, count - first, columns);
+      };
       // When the width is known to be a multiple of kRun, the loads have no branches between them, and issue together.
       width % kRun ? add(width) : add(width / kRun * kRun);
 #pragma unroll

@@ -12,7 +12,8 @@ template <class Type, int RowTiles, int TokenTiles>
 struct Int8Products {
   using Tile = Int8Tiles;
   static constexpr int kOwned = 16 * 16 / kSubgroup, kParts = Type::kHalves ? 2 : 1;
-  // Where matrix cores cannot take half a unit, 16 zeros lie between its halves, and it is loaded with and without each.
+  // Where matrix cores cannot take half a unit, 16 zeros lie between its halves, and it is loaded with and without
+  // each.
   static constexpr bool kHasGap = Type::kHalves && !Tile::kTakesHalves;
   // A dot product that starts from these bits is already the float kBias + dot, which saves a conversion.
   static constexpr int kBiasBits = 0x4B400000;
@@ -72,7 +73,8 @@ struct Int8Products {
 #pragma unroll
       for (int r = 0; r < RowTiles; ++r) {
         int dots[kOwned];
-        Tile::template multiply<kHasGap ? 0 : Part, kHasGap ? 2 : Part + 2 / kParts>(item, dots, kBiasBits, weights[r], codes);
+        Tile::template multiply<kHasGap ? 0 : Part, kHasGap ? 2 : Part + 2 / kParts>(item, dots, kBiasBits, weights[r],
+                                                                                     codes);
         Tile::for_each(item, [&](int i, int, int token) {
           const BlockScales& x = tokens[16 * t + token].scales[unit];
           const auto [scale, offset] = scales[r][i];

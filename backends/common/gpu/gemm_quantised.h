@@ -1,8 +1,8 @@
 // GEMM of quantised weights by a prefill chunk, on matrix cores.
 //
 // A warp owns some of the block's rows. It copies 256 columns of their raw GGUF blocks to shared memory at a time, and
-// decodes them into registers, 128 at a time. Only the tokens are shared, so a step needs one barrier, and the next
-// step's tokens and weights are on their way while this one's are multiplied.
+// decodes them into registers, 128 at a time. Only the tokens are shared, so where copies are asynchronous a
+// step needs one barrier, and the next step's tokens and weights are on their way while this one's are multiplied.
 #pragma once
 
 #include "gpu/gemm.h"
@@ -12,23 +12,28 @@
 namespace strata {
 
 // `Products` is BfloatProducts or Int8Products. No other parameter changes a bit of the result.
-template <template <class, int, int> class Products, class Type, int Tokens, int Warps, int RowTiles, int MaxThreads>
+template <template <class, int, int> class Products, class Type, int Tokens, int Warps, int RowTiles>
 struct QuantisedGemm {
   using Sums = Products<Type, RowTiles, Tokens / 16>;
   static constexpr int kTokens = Tokens, kWarpRows = 16 * RowTiles, kRows = Warps * kWarpRows;
-  static constexpr int kThreads = Warps * kSubgroup, kMaxThreads = MaxThreads;
+  static constexpr int kThreads = Warps * kSubgroup;
+  // This is more than are launched, to cap registers so that several blocks fit an SM.
+  static constexpr int kMaxThreads = RowTiles == 1 ? 512 : 384;
+  static constexpr int kTokenBuffers = kStagesAsynchronously ? 2 : 1;
   static constexpr int kPieceUnits = 2 * kStepUnits;
   static constexpr int kRawRuns = divide_up(unit_bytes<Type>(kPieceUnits) + kStagingSlack<Type>, 16) | 1;
 
   struct Local {
     Words<4> raw[Warps][kWarpRows][kRawRuns];  // an odd number of runs to a row avoids bank conflicts
-    typename Sums::Token tokens[2][Tokens];
+    typename Sums::Token tokens[kTokenBuffers][Tokens];
     typename Sums::Scratch scratch[Warps];
     TokenPlaces<Tokens> places;
   };
   using Raw = Words<4>[kWarpRows][kRawRuns];
 
-  static STRATA_DEVICE const void* input_row(const ops::Activations& input, int row) { return Sums::input_row(input, row); }
+  static STRATA_DEVICE const void* input_row(const ops::Activations& input, int row) {
+    return Sums::input_row(input, row);
+  }
 
   static STRATA_DEVICE int start_of(TileRows rows, int row, int unit) {
     return rows.skew + row * rows.stride + unit_bytes<Type>(unit);
@@ -37,7 +42,8 @@ struct QuantisedGemm {
   // Copies the piece that starts at unit `first`. Four lanes share a row, as they do when they decode it.
   static STRATA_DEVICE void stage_raw(Item item, Raw& raw, TileRows rows, int first, int units) {
     const uint32_t lane = uint32_t(item.thread()) % kSubgroup;
-    const int bytes = unit_bytes<Type>(kUnitsInBlock<Type> < kPieceUnits ? lesser(kPieceUnits, units - first) : kPieceUnits);
+    const int bytes =
+        unit_bytes<Type>(kUnitsInBlock<Type> < kPieceUnits ? lesser(kPieceUnits, units - first) : kPieceUnits);
 #pragma unroll
     for (int i = 0; i < kWarpRows; i += kSubgroup / 4) {
       const int row = i + lane / 4, start = start_of(rows, row, first);
@@ -58,7 +64,7 @@ struct QuantisedGemm {
 
   // Lines past the last token keep stale values, which reach only their own accumulators.
   static STRATA_DEVICE void stage_tokens(Item item, Local& local, const Inputs& inputs, uint32_t first, int units) {
-    typename Sums::Token* const tokens = &local.tokens[first / kStepUnits % 2][uint32_t(item.thread()) / 4];
+    typename Sums::Token* const tokens = &local.tokens[first / kStepUnits % kTokenBuffers][uint32_t(item.thread()) / 4];
 #pragma unroll
     for (int i = 0; i < Tokens; i += kTokensAtOnce)
       if (const uint8_t* const row = inputs.rows[i / kTokensAtOnce]) Sums::stage(item, tokens[i], row, first, units);
@@ -89,14 +95,15 @@ struct QuantisedGemm {
   static STRATA_DEVICE void multiply(Item item, Local& local, const ops::Gemv& op, TileRows block_rows, int count) {
     const uint32_t warp = uint32_t(item.thread()) / kSubgroup, lane = uint32_t(item.thread()) % kSubgroup;
     const int units = blocks_of(op.input), first_row = warp * kWarpRows;
-    const TileRows rows{block_rows.boundary, start_of(block_rows, first_row, 0), block_rows.stride, block_rows.count - first_row};
+    const TileRows rows{block_rows.boundary, start_of(block_rows, first_row, 0), block_rows.stride,
+                        block_rows.count - first_row};
     stage_raw(item, local.raw[warp], rows, 0, units);
     item.barrier();  // local.places is now filled
     Inputs inputs;
 #pragma unroll
     for (int i = 0, token = item.thread() / 4; i < Tokens; i += kTokensAtOnce, token += kTokensAtOnce)
       inputs.rows[i / kTokensAtOnce] = token < count ? local.places.inputs[token] : nullptr;
-    stage_tokens(item, local, inputs, 0, units);
+    if constexpr (kTokenBuffers == 2) stage_tokens(item, local, inputs, 0, units);
 
     Sums sums;
 #pragma unroll 1
@@ -104,25 +111,50 @@ struct QuantisedGemm {
       const int next = first + kStepUnits;
       item.await_staged();
       item.barrier();
-      if (next < units) stage_tokens(item, local, inputs, next, units);
+      if (const int staged = kTokenBuffers == 2 ? next : first; staged < units)
+        stage_tokens(item, local, inputs, staged, units);
       Unit weights[RowTiles][kLaneUnits];
 #pragma unroll
       for (int r = 0; r < RowTiles; ++r)
 #pragma unroll
         for (int i = 0; i < kLaneUnits; ++i)
-          weights[r][i] = decode(local.raw[warp], rows, 16 * r + (lane + i * kSubgroup) / kStepUnits, first + lane % kStepUnits, units);
+          weights[r][i] = decode(local.raw[warp], rows, 16 * r + (lane + i * kSubgroup) / kStepUnits,
+                                 first + lane % kStepUnits, units);
       if (next % kPieceUnits == 0 && next < units) {
         item.subgroup_barrier();
         stage_raw(item, local.raw[warp], rows, next, units);
       }
-      sums.add(item, weights, local.tokens[uint32_t(first) / kStepUnits % 2], count, local.scratch[warp]);
+      if constexpr (kTokenBuffers == 1) item.barrier();
+      sums.add(item, weights, local.tokens[uint32_t(first) / kStepUnits % kTokenBuffers], count, local.scratch[warp]);
     }
     store(item, sums, op.out + first_row, local, rows.count, count);
   }
 };
 
+// Two tiles of rows to a warp halve its loads of tokens, but pay only where several such blocks share an SM. With about
+// 100 KB an SM or less, a block takes as many warps as fit.
+template <template <class, int, int> class Products, class Type, int Warps = 8>
+void launch_long_gemm(Queue& queue, const ops::Gemv& op) {
+  using Large = QuantisedGemm<Products, Type, ops::kTileTokens, 4, 2>;
+  using Small = QuantisedGemm<Products, Type, ops::kTileTokens, Warps, 1>;
+  if constexpr (kLargeLocalBytes > 128 * 1024)
+    launch_gemm<Large, Type>(queue, op);
+  else if constexpr (sizeof(typename Small::Local) <= kLargeLocalBytes)
+    launch_gemm<Small, Type>(queue, op);
+  else
+    launch_long_gemm<Products, Type, Warps - 2>(queue, op);
+}
+
+template <template <class, int, int> class Products, class Type>
+void launch_gemm_with(Queue& queue, const ops::Gemm& op) {
+  if (!op.is_short) return launch_long_gemm<Products, Type>(queue, op.gemv);
+  launch_gemm<QuantisedGemm<Products, Type, ops::kShortTileTokens, 4, 1>, Type>(queue, op.gemv);
+}
+
 template <class Type>
 void launch_quantised_gemm(Queue& queue, const ops::Gemm& op) {
+  if (op.arithmetic == ops::kInt8) return launch_gemm_with<Int8Products, Type>(queue, op);
+  launch_gemm_with<BfloatProducts, Type>(queue, op);
 }
 
 }  // namespace strata

@@ -33,7 +33,9 @@ struct RmsNormKernel {
     return squares;
   }
 
-  STRATA_DEVICE float inverse_norm(float squares) const { return 1 / square_root(squares / float(op.out.width) + op.epsilon); }
+  STRATA_DEVICE float inverse_norm(float squares) const {
+    return 1 / square_root(squares / float(op.out.width) + op.epsilon);
+  }
 
   STRATA_DEVICE void operator()(Item item) const {
     const int quads = op.out.width / 4, padded = blocks_of(op.out) * kQuadsInBlock;
@@ -94,7 +96,8 @@ struct NormAndRouterKernel {
 
   static void enqueue(Queue& queue, const ops::NormAndRouter& op) {
     const int local_bytes = (op.norm.out.width + (kRows + 1) * kPartials) * 4;
-    launch(queue, {op.norm.tokens, 1 + divide_up(op.experts, kRows), kMaxThreads, local_bytes}, NormAndRouterKernel{op});
+    launch(queue, {op.norm.tokens, 1 + divide_up(op.experts, kRows), kMaxThreads, local_bytes},
+           NormAndRouterKernel{op});
   }
 };
 

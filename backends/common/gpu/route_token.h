@@ -35,12 +35,14 @@ struct TopKAndLookupKernel {
   int lookup_bytes;  // of shared memory
 
   STRATA_DEVICE void operator()(Item item) const {
-    CacheLookupKernel{op.lookup}.run(item, [&] { TopKKernel{op.top_k}.route(item, item.local_memory() + lookup_bytes, [](int, int) {}); });
+    CacheLookupKernel{op.lookup}.run(
+        item, [&] { TopKKernel{op.top_k}.route(item, item.local_memory() + lookup_bytes, [](int, int) {}); });
   }
 
   static void enqueue(Queue& queue, const ops::TopKAndLookup& op) {
     const int lookup_bytes = CacheLookupKernel::local_bytes(op.lookup);
-    launch(queue, {1, 1, kMaxThreads, lookup_bytes + TopKKernel::local_bytes(op.top_k)}, TopKAndLookupKernel{op, lookup_bytes});
+    launch(queue, {1, 1, kMaxThreads, lookup_bytes + TopKKernel::local_bytes(op.top_k)},
+           TopKAndLookupKernel{op, lookup_bytes});
   }
 };
 

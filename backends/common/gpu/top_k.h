@@ -30,7 +30,9 @@ struct TopKKernel {
     float logit;
   };
 
-  static int local_bytes(const ops::TopK& op) { return sizeof(Shortlist) + op.experts * sizeof(Candidate) + 4 * op.top_k; }
+  static int local_bytes(const ops::TopK& op) {
+    return sizeof(Shortlist) + op.experts * sizeof(Candidate) + 4 * op.top_k;
+  }
 
   STRATA_DEVICE void operator()(Item item) const {
     route(item, item.local_memory(), [](int, int) {});

@@ -16,7 +16,8 @@ constexpr T greater(T a, T b) {
 constexpr int divide_up(int count, int size) { return (count + size - 1) / size; }
 constexpr int round_up(int count, int size) { return divide_up(count, size) * size; }
 
-// A GPU takes tens of instructions to divide, so the host finds a reciprocal. It is exact while dividend × divisor < 2⁴⁰.
+// A GPU takes tens of instructions to divide, so the host finds a reciprocal. It is exact while dividend × divisor <
+// 2⁴⁰.
 struct Divisor {
   static constexpr int kBits = 40;
   int value;

@@ -58,6 +58,7 @@ class CpuOffload:
         self._device_fraction = -1.0  # as last uploaded
         self._counts = np.zeros_like(cache.posted_counts)  # after the last decode step
         self._in_hand: Indices | None = None  # the tokens of each expert that the CPU is computing for a prefill
+        self._submitted_at, self._left_to_pcie = 0.0, 0  # when it started on them, and the misses that it left
         self.is_on = False
 
     def _allocate_staging(self, nbytes: int) -> None:
@@ -196,11 +197,14 @@ class CpuOffload:
             offloaded[missing[-count:]] = missing[-count:]
             worker.post(offloaded.take(routed))
             worker.doorbell.start(worker.job(routing.layer, tokens, top_k))
+            self._submitted_at, self._left_to_pcie = perf_counter(), len(missing) - count
         return count
 
     def wait(self, op: RoutedExperts, routing: Routing) -> Iterator[ops.Operation]:
         """Waits for what `submit` started, and yields the copy of its results to the device."""
         if self._in_hand is not None:
+            if self._policy and self._source.uses_ring:  # the ring blocks the host, so the host has timed it
+                self._policy.saw_ring(self._left_to_pcie, perf_counter() - self._submitted_at)
             self._worker.doorbell.finish()
             if self._policy:
                 self._policy.saw_prefill(self._in_hand, self._worker.doorbell.take_totals()[1])

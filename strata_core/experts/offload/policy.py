@@ -44,6 +44,7 @@ class OffloadPolicy:
         self._misses_per_layer = defaultdict[Hashable, _Ratio](_Ratio)
         self._cpu_seconds = defaultdict[Hashable, _Ratio](_Ratio)  # for an expert
         self._prefill_seconds = _Ratio()  # for an expert with one token
+        self._ring_seconds = _Ratio()  # for an expert that a prefill brings through the ring
 
     @property
     def is_paused(self) -> bool:
@@ -75,13 +76,19 @@ class OffloadPolicy:
     def prefill_count(self, tokens: NDArray[np.integer]) -> int:
         """Returns how many missing experts the CPU takes, given the number of tokens of each in ascending order."""
         cpu = self._prefill_seconds.value(self._pcie_seconds) * np.cumsum(_work(tokens))
-        count = int(np.count_nonzero(cpu <= self._pcie_seconds * np.arange(len(tokens))[::-1]))
+        count = int(
+            np.count_nonzero(cpu <= self._ring_seconds.value(self._pcie_seconds) * np.arange(len(tokens))[::-1])
+        )
         if not count:
             self._prefill_seconds.numerator *= _FORGETTING
         return count
 
     def saw_prefill(self, tokens: NDArray[np.integer], cpu_seconds: float) -> None:
         self._prefill_seconds.add(cpu_seconds, float(_work(tokens).sum()))
+
+    def saw_ring(self, experts: int, seconds: float) -> None:
+        """The ring shares the memory bus with the CPU's work, and a thread with the launches, so it is slower in use."""
+        self._ring_seconds.add(seconds, experts)
 
 
 def _work(tokens: NDArray[np.integer]) -> NDArray[np.floating]:
