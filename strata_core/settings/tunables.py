@@ -131,7 +131,7 @@ DECLARED = (
     Tunable(
         "TILE_TYPE",
         Choice(("bfloat16", "int8", "int8-only")),
-        "How matrix cores multiply quantised weights. `int8-only` is for those that have no bfloat16. Changes rounding.",
+        "How matrix cores multiply quantised weights. `int8-only` is for those without bfloat16. Changes rounding.",
     ),
     Tunable("MMVQ_WARP1", Flag(), "One warp for each output row of a GEMV. Changes rounding."),
     Tunable(

@@ -87,7 +87,7 @@ class OffloadPolicy:
         self._prefill_seconds.add(cpu_seconds, float(_work(tokens).sum()))
 
     def saw_ring(self, experts: int, seconds: float) -> None:
-        """The ring shares the memory bus with the CPU's work, and a thread with the launches, so it is slower in use."""
+        """The ring shares the memory bus with the CPU's work, and a thread with the launches, so it slows in use."""
         self._ring_seconds.add(seconds, experts)
 
 
