@@ -20,11 +20,19 @@ from strata_core.runtime.interface import (
 )
 from strata_cpu import probe
 
-_NATIVE = {"x86_64": ["-march=native"], "aarch64": ["-march=native"], "ppc64le": ["-mcpu=native"]}
+_NATIVE = {"x86_64": ["-march=native"], "ppc64le": ["-mcpu=native"]}
 _MATRIX_CORES = ops.Gemm, ops.FlashAttention, ops.ChunkedDeltaRule, ops.HyperDownGemm, ops.HyperUpGemm
 _OFFLOAD = ops.OffloadSubmit, ops.FetchStaged, ops.OffloadWait  # the GPU's side of CPU offload
 _OPERATIONS = [operation for operation in ops.OPERATIONS if operation not in (*_MATRIX_CORES, *_OFFLOAD)]
 _DEFAULT_NAMES: dict[type, str] = {ops.Gemv: "simd"}
+
+
+def instruction_flags(machine: str, features: str) -> list[str]:
+    """Returns the compiler's flags for this machine, given the features that /proc/cpuinfo lists."""
+    # On an ARM core that is newer than GCC, as DGX Spark's are, "native" silently means no extensions.
+    if machine == "aarch64" and "asimddp" in features.split():
+        return ["-march=armv8.2-a+dotprod"]
+    return _NATIVE.get(machine, [])
 
 
 class CpuPlugin(Plugin):
@@ -69,4 +77,4 @@ class CpuPlugin(Plugin):
         return place == Place.CPU
 
 
-plugin = CpuPlugin(_NATIVE.get(platform.machine(), []))
+plugin = CpuPlugin(instruction_flags(platform.machine(), probe.features()))

@@ -48,6 +48,14 @@ STRATA_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t nibbles)
 STRATA_DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 STRATA_DEVICE float from_half(uint32_t bits) { return _cvtsh_ss(uint16_t(bits)); }
 STRATA_DEVICE uint16_t to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+#define STRATA_NEON
+STRATA_DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+STRATA_DEVICE float from_half(uint32_t bits) { return load<__fp16>(&bits); }
+STRATA_DEVICE uint16_t to_half(float value) {
+  const __fp16 half = value;
+  return load<uint16_t>(&half);
+}
 #else
 STRATA_DEVICE float multiply_add(float a, float b, float c) { return a * b + c; }
 

@@ -2,12 +2,16 @@
 // those cannot express have a file for each instruction set in vectors/, and portable.h says what each one does.
 #pragma once
 
+#include <algorithm>
+
 #include "vectors/types.h"
 
 #if defined(STRATA_AVX512)
 #include "vectors/avx512.h"
 #elif defined(STRATA_AVX2)
 #include "vectors/avx2.h"
+#elif defined(STRATA_NEON)
+#include "vectors/neon.h"
 #else
 #include "vectors/portable.h"
 #endif
@@ -30,6 +34,14 @@ STRATA_DEVICE Vector<uint32_t, Bytes / 4> load_runs(const uint8_t* source, int s
     const auto high = load_runs<RunBytes, Bytes / 2>(source + Bytes / 2 / RunBytes * stride, stride);
     return concatenated(low, high);
   }
+}
+
+// Loads vector `index` of the bytes that such runs make up together. A run may be longer than a vector.
+template <int RunBytes>
+STRATA_DEVICE Bits load_runs(const uint8_t* source, int stride, int index) {
+  constexpr int kBytes = sizeof(Bits);
+  const int at = index * kBytes;
+  return load_runs<std::min(RunBytes, kBytes)>(source + at / RunBytes * stride + at % RunBytes, stride);
 }
 
 // Loads four bytes from each of Count addresses that lie `stride` apart.

@@ -19,7 +19,7 @@ struct FloatMatrix {
 
 // A block's sums, a row of B and an element of A must all fit in registers.
 constexpr int kBlockRows = 6;
-#if defined(STRATA_AVX512)
+#if defined(STRATA_AVX512) || defined(STRATA_NEON)
 constexpr int kBlockVectors = 4;
 #elif defined(STRATA_AVX2)
 constexpr int kBlockVectors = 2;

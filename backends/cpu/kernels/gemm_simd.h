@@ -45,7 +45,7 @@ class DecodedBlock {
   static constexpr int kSpanBytes = row_bytes<Type>(kSpan);
 
   static STRATA_DEVICE void decode(const uint8_t* source, Decoded (&panels)[kSpanPanels]) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int piece = 0; piece < kSpanPanels; ++piece) panels[piece] = Steps::decode(source, piece);
   }
 
@@ -59,7 +59,7 @@ class DecodedBlock {
       for (int t = 0; t < Tokens; ++t) own[t] = sums[t][row];
 #pragma GCC unroll 1
       for (int span = 0; span < spans_; ++span) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
         for (int piece = 0; piece < kSpanPanels; ++piece) {
 #pragma GCC unroll 4
           for (int t = 0; t < Tokens; ++t) own[t] = Steps::add(own[t], panels_[row][span][piece], x[t][span], piece);

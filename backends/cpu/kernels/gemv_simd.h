@@ -118,7 +118,7 @@ void multiply_batch(const ops::Activations& input, const Tile& tile) {
   for (int row = 0; row < tile.rows; ++row) {
     Floats sums[MostTokens] = {};
     const auto add_step = [&](const uint8_t* source, auto add) __attribute__((always_inline)) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
       for (int piece = 0; piece < Steps::kPieces; ++piece) {
         const auto decoded = Steps::decode(source, piece);
 #pragma GCC unroll 8

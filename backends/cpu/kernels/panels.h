@@ -25,6 +25,10 @@ struct SignMagnitudePanel {
   Bits magnitudes[4], signs[4];
   Floats scale;
 };
+#endif
+
+#if defined(STRATA_ONLY_AVX2) || defined(STRATA_NEON)
+#define STRATA_INTERLEAVES_NIBBLES
 
 // Fills a panel's codes from 16 bytes of `a` and of `b` for each four lanes, with no shuffle across segments. Those
 // lanes take the low nibbles of Width of the two, then their high nibbles, and so on.
@@ -32,23 +36,24 @@ template <int Width>
 STRATA_DEVICE void interleave_nibbles(Panel& panel, Bits a, Bits b) {
 #pragma GCC unroll 2
   for (int half = 0; half < 2; ++half) {
-    const __m256i low =
-        half ? _mm256_unpackhi_epi32(__m256i(a), __m256i(b)) : _mm256_unpacklo_epi32(__m256i(a), __m256i(b));
-    const __m256i high = _mm256_srli_epi32(low, 4);
-    panel.codes[2 * half] =
-        Bits(Width == 1 ? _mm256_unpacklo_epi32(low, high) : _mm256_unpacklo_epi64(low, high)) & kNibbles;
-    panel.codes[2 * half + 1] =
-        Bits(Width == 1 ? _mm256_unpackhi_epi32(low, high) : _mm256_unpackhi_epi64(low, high)) & kNibbles;
+    const Bits low = interleave_lanes<1>(a, b, half), high = low >> 4;
+    panel.codes[2 * half] = interleave_lanes<Width>(low, high, false) & kNibbles;
+    panel.codes[2 * half + 1] = interleave_lanes<Width>(low, high, true) & kNibbles;
   }
 }
 #endif
 
-// A value that a unit's two runs share is computed for `lane_units`, and then goes through `for_each_run`. On AVX2, one
-// vector then serves both panels of a span.
-#ifdef STRATA_ONLY_AVX2
+// A value that a unit's two runs share is computed for `lane_units`, and then goes through `for_each_run`. On AVX2 and
+// NEON, one vector then serves two panels.
+#if defined(STRATA_ONLY_AVX2)
 STRATA_DEVICE Bits lane_units(int) { return Bits{0, 1, 4, 5, 2, 3, 6, 7}; }
 STRATA_DEVICE Floats for_each_run(Floats of_units, int index) {
   return index ? _mm256_unpackhi_ps(of_units, of_units) : _mm256_unpacklo_ps(of_units, of_units);
+}
+#elif defined(STRATA_NEON)
+STRATA_DEVICE Bits lane_units(int index) { return kLane + index / 2 * kLanes; }
+STRATA_DEVICE Floats for_each_run(Floats of_units, int index) {
+  return Floats(interleave_lanes<1>(Bits(of_units), Bits(of_units), index % 2));
 }
 #else
 STRATA_DEVICE Bits lane_units(int index) { return kLane / 2 + index * kPanelUnits; }
@@ -68,10 +73,24 @@ STRATA_DEVICE void transpose_codes(Panel& panel, const Bits (&in_order)[4]) {
   }
 }
 
+// Returns word `word` of the first 16 of 32 bytes in even lanes, and of the other 16 in odd lanes.
+STRATA_DEVICE Bits alternate_words(const uint8_t* bytes, int word) {
+#ifdef STRATA_NEON
+  const Bits both = interleave_lanes<1>(load<Bits>(bytes), load<Bits>(bytes + 16), word / 2);
+  return interleave_lanes<2>(both, both, word % 2);
+#else
+  return __builtin_shuffle(load<Bits>(bytes), kLane % 2 * 4 + word);
+#endif
+}
+
 // Returns word `word` of each run, from twice 32 bytes that hold two bits of four units each.
 STRATA_DEVICE Bits bit_pairs(const uint8_t* bytes, int index, int word) {
+#ifdef STRATA_NEON
+  return alternate_words(bytes + index / 2 * 32, word) >> (kLane / 2 + index % 2 * 2) * 2 & 0x03030303;
+#else
   const Bits pairs = load<Bits>(bytes + index * sizeof(Bits));
   return __builtin_shuffle(pairs, kLane / 8 * 8 + kLane % 2 * 4 + word) >> kLane / 2 % 4 * 2 & 0x03030303;
+#endif
 }
 
 // The i-quants store an odd scale as its half, rounded down.

@@ -7,7 +7,7 @@ namespace strata {
 
 // Returns word `word` of each run, from 32 bytes that hold a bit of every unit.
 STRATA_DEVICE Bits single_bits(const uint8_t* bytes, int index, int word) {
-  return __builtin_shuffle(load<Bits>(bytes), kLane % 2 * 4 + word) >> (kLane / 2 + index * kPanelUnits) & kEachByte;
+  return alternate_words(bytes, word) >> (kLane / 2 + index * kPanelUnits) & kEachByte;
 }
 
 template <>
@@ -53,7 +53,7 @@ struct Panels<MinimumKType<CodeBits>> {
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
     const uint8_t* const nibbles = block + MinimumKType<CodeBits>::kBytes - 128 + index * 2 * sizeof(Bits);
     Panel panel;
-#ifdef STRATA_ONLY_AVX2
+#ifdef STRATA_INTERLEAVES_NIBBLES
     interleave_nibbles<2>(panel, load_runs<16>(nibbles, 32), load_runs<16>(nibbles + 16, 32));
 #else
     const Bits early = load<Bits>(nibbles), late = load<Bits>(nibbles + sizeof(Bits));
@@ -86,15 +86,24 @@ struct Panels<Q6_K> {
   static constexpr bool kOffset = true;
 
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
+    Panel panel;
+#ifdef STRATA_NEON
+    // A panel is the low or the high nibbles of 64 bytes.
+    const auto run = [&](int i) { return load<Bits>(block + index / 2 * 64 + i * kRun); };
+    transpose_codes(panel, {run(0), run(1), run(2), run(3)});
+#pragma GCC unroll 4
+    for (int word = 0; word < 4; ++word)
+      panel.codes[word] = (panel.codes[word] >> index % 2 * 4 & kNibbles) | bit_pairs(block + 128, index, word) << 4;
+#else
     const uint8_t* const nibbles = block + index * 2 * sizeof(Bits);
     const Bits early = load<Bits>(nibbles), late = load<Bits>(nibbles + sizeof(Bits));
     constexpr Bits kSide = kLane / 8, kUnit = kLane / 2 % 4;  // a side is 128 weights
-    Panel panel;
 #pragma GCC unroll 4
     for (int word = 0; word < 4; ++word) {
       const Bits low = __builtin_shuffle(early, late, kSide * 16 + kLane % 4 * 4 + word) >> kUnit / 2 * 4;
       panel.codes[word] = (low & kNibbles) | bit_pairs(block + 128, index, word) << 4;
     }
+#endif
     panel.scale = repeated_half(block + 208) * to_floats(load_signed_bytes(block + 192 + index * kLanes));
     panel.offset = -32 * panel.scale;
     return panel;

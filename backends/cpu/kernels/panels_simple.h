@@ -14,8 +14,7 @@ struct Panels<Q8_0> {
     const uint8_t* const blocks = span + index * kPanelUnits * Q8_0::kBytes;
     Panel panel;
     Bits in_order[4];
-    for (int i = 0; i < 4; ++i)
-      in_order[i] = load_runs<32>(blocks + i * kPanelUnits / 4 * Q8_0::kBytes + 2, Q8_0::kBytes);
+    for (int i = 0; i < 4; ++i) in_order[i] = load_runs<32>(blocks + 2, Q8_0::kBytes, i);
     transpose_codes(panel, in_order);
     panel.scale = __builtin_shuffle(from_halves(load_words(blocks, Q8_0::kBytes)), kLane & ~1);
     return panel;
@@ -24,7 +23,7 @@ struct Panels<Q8_0> {
 
 // Each unit is 16 bytes whose low nibbles are its first run, and units lie `stride` apart.
 STRATA_DEVICE void split_nibbles(Panel& panel, const uint8_t* first, int stride) {
-#ifdef STRATA_ONLY_AVX2
+#ifdef STRATA_INTERLEAVES_NIBBLES
   interleave_nibbles<1>(panel, load_runs<16>(first, 2 * stride), load_runs<16>(first + stride, 2 * stride));
 #else
   const Bits early = load_runs<16>(first, stride), late = load_runs<16>(first + kPanelUnits / 2 * stride, stride);
@@ -93,6 +92,7 @@ struct Panels<TQ2_0> : TwoBitPanels {
   }
 };
 
+#ifndef STRATA_NEON  // its shuffles need a vector to hold 32 bytes
 template <>
 struct Panels<TQ1_0> : TwoBitPanels {
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
@@ -110,6 +110,7 @@ struct Panels<TQ1_0> : TwoBitPanels {
     return scaled(panel, repeated_half(block + 52));
   }
 };
+#endif
 
 struct LevelPanels {
   static constexpr int kCodeBits = kSignedCodes;
@@ -158,8 +159,7 @@ struct Panels<NVFP4> : LevelPanels {
   static STRATA_DEVICE Panel decode(const uint8_t* span, int index) {
     constexpr int kBlocks = kLanes / 4, kBytes = NVFP4::kBytes;
     const uint8_t* const blocks = span + index * kBlocks * kBytes;
-    const Bits early = load_runs<32>(blocks + 4, kBytes),
-               late = load_runs<32>(blocks + 4 + kBlocks / 2 * kBytes, kBytes);
+    const Bits early = load_runs<32>(blocks + 4, kBytes, 0), late = load_runs<32>(blocks + 4, kBytes, 1);
     Panel panel;
 #pragma GCC unroll 4
     for (int word = 0; word < 4; ++word) {

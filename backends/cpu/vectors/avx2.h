@@ -31,6 +31,15 @@ STRATA_DEVICE Bits interleave_words(Bits a, Bits b, bool upper) {
   return Bits(upper ? _mm256_unpackhi_epi16(__m256i(a), __m256i(b)) : _mm256_unpacklo_epi16(__m256i(a), __m256i(b)));
 }
 
+// This is interleave_words for groups of Width lanes, where Width is 1 or 2.
+template <int Width>
+STRATA_DEVICE Bits interleave_lanes(Bits a, Bits b, bool upper) {
+  const __m256i left = __m256i(a), right = __m256i(b);
+  if constexpr (Width == 1)
+    return Bits(upper ? _mm256_unpackhi_epi32(left, right) : _mm256_unpacklo_epi32(left, right));
+  return Bits(upper ? _mm256_unpackhi_epi64(left, right) : _mm256_unpacklo_epi64(left, right));
+}
+
 STRATA_DEVICE Halves half_of(Bits words, bool upper) {
   return Halves(upper ? _mm256_extracti128_si256(__m256i(words), 1) : _mm256_castsi256_si128(__m256i(words)));
 }

@@ -13,8 +13,10 @@
 
 namespace strata {
 
-#ifdef STRATA_AVX512
+#if defined(STRATA_AVX512)
 constexpr int kLanes = 16;
+#elif defined(STRATA_NEON)
+constexpr int kLanes = 4;
 #else
 constexpr int kLanes = 8;
 #endif
