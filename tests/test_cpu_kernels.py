@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import platform
+import subprocess
 from dataclasses import replace
 from functools import cache, partial
 
@@ -14,30 +15,37 @@ from conformance.test_products import EXACT, multiply, oracle
 import strata_core as strata
 from strata_core import ops
 from strata_core.api.model import engine_of
-from strata_core.ops.tensor import Tensor
 from strata_core.runtime.backend import Backend
 from strata_core.settings.resolve import resolve
 from strata_core.weights.reference import dequantise, random_blocks
 from strata_core.weights.types import TYPES
 from strata_cpu import CpuPlugin, plugin, probe
 from support.arena import Arena, exactly_quantisable, relative_error
+from support.oracles import is_required
+from support.qemu import QemuPlugin
 from support.tiny_models import write_model
 
 AVX2 = ["avx2", "fma", "f16c"]
 FEATURES = {"native": None, "avx-vnni": [*AVX2, "avx_vnni"], "avx2": AVX2, "portable": []}
+EMULATED = {"aarch64-neon": ("neoverse-n1", "fp asimd asimddp"), "aarch64-portable": ("cortex-a72", "fp asimd")}
 
-# Vectors have eight lanes in all but the native build, so the AVX2 one tries every decoder that shuffles them.
+# The native, AVX2 and NEON builds try every decoder, since their vectors may have 16, 8 and 4 lanes.
 # The others need only each width of code and each kind of load. The portable IQ3_XXS takes the shared decoder.
 WIDTHS = ["Q4_K", "Q6_K", "Q8_0", "IQ3_XXS"]
 LOADS = ["Q5_1", "MXFP4", "Q2_0", "TQ1_0", "F32", "F16", "BF16"]
 TRIED = {"native": list(TYPES), "avx-vnni": WIDTHS, "avx2": list(TYPES), "portable": WIDTHS + LOADS}
+TRIED |= {"aarch64-neon": list(TYPES), "aarch64-portable": ["Q4_K", "Q6_K", "Q8_0"]}
 
-every_build = pytest.mark.parametrize("build", ["native", "avx2", "portable"])
+every_build = pytest.mark.parametrize("build", ["native", "avx2", "portable", "aarch64-neon"])
 every_type = pytest.mark.parametrize(("build", "name"), [(build, name) for build in TRIED for name in TRIED[build]])
 
 
 @cache
 def plugin_of(build):
+    if build in EMULATED:
+        if not is_required("arm"):
+            pytest.skip("it needs a cross-compiler and qemu; set STRATA_TEST_TOOLCHAINS=arm")
+        return QemuPlugin(*EMULATED[build])
     if (features := FEATURES[build]) is None:
         return plugin
     if missing := set(features) - set(probe.features().split()):
@@ -87,9 +95,10 @@ def test_a_matrix_may_end_where_readable_memory_does(arena, rng, name, tokens):
     pages = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
     pages[end - blocks.nbytes : end] = blocks.ravel()
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + end), mmap.PAGESIZE, 0) == 0
-    matrices = ops.Matrix(Tensor.of(pages[end - blocks.nbytes : end]), rows=16), ops.Matrix(), ops.Matrix()
     rows, out = arena.activations(*x.shape), arena.empty(tokens, 16)
-    arena.run(ops.Activate(arena.put(x), rows, tokens), ops.Gemv(kind, matrices, rows, out, 16, tokens=tokens))
+    with arena.backend.memory.mapped_briefly(pages[end - blocks.nbytes : end]) as weights:
+        matrices = ops.Matrix(weights, rows=16), ops.Matrix(), ops.Matrix()
+        arena.run(ops.Activate(arena.put(x), rows, tokens), ops.Gemv(kind, matrices, rows, out, 16, tokens=tokens))
     assert relative_error(arena.get(out), oracle(x, blocks, kind)) < EXACT
 
 
@@ -104,7 +113,7 @@ def test_a_ragged_row_takes_nothing_from_the_next(arena, rng, name, tokens):
     assert np.array_equal(multiply(arena, kind, [blocks], x), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("build", FEATURES)
+@pytest.mark.parametrize("build", [*FEATURES, *EMULATED])
 @pytest.mark.parametrize(("name", "codes", "byte"), [("Q8_0", 2, 0x80), ("Q4_K", 16, 0xFF), ("Q6_K", 0, 0xFF)])
 def test_the_largest_codes_saturate_no_sum(arena, rng, name, codes, byte):
     kind, code_bytes = TYPES[name], {"Q8_0": 32, "Q4_K": 128, "Q6_K": 192}[name]
@@ -195,6 +204,14 @@ def test_values_are_stored_as_the_nearest_float16(arena):
     with np.errstate(over="ignore"):
         stored = arena.get(pages)[:, 1].reshape(-1, 256)[:tokens]
         assert np.array_equal(stored, values.astype(np.float16), equal_nan=True)
+
+
+@pytest.mark.parametrize("build", EMULATED)
+def test_an_arm_cpu_gets_sdot_only_if_it_has_it(build):
+    builder = plugin_of(build).builder
+    builder.build(["Q4_K"])
+    listing = subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", builder.path("Q4_K")], text=True)
+    assert ("\tsdot\t" in listing) == (build == "aarch64-neon")
 
 
 def test_the_number_of_threads_changes_no_bit(tmp_path, monkeypatch, rng):
