@@ -29,9 +29,11 @@ _DEFAULT_NAMES: dict[type, str] = {ops.Gemv: "simd"}
 
 def instruction_flags(machine: str, features: str) -> list[str]:
     """Returns the compiler's flags for this machine, given the features that /proc/cpuinfo lists."""
-    # On an ARM core that is newer than GCC, as DGX Spark's are, "native" silently means no extensions.
     if machine == "aarch64" and "asimddp" in features.split():
-        return ["-march=armv8.2-a+dotprod"]
+        return [
+            "-march=armv8.2-a+dotprod",  # on a core that GCC does not know, "native" silently means no extensions
+            "-fno-schedule-insns",  # scheduling before register allocation makes the float GEMM spill its sums
+        ]
     return _NATIVE.get(machine, [])
 
 

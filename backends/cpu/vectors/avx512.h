@@ -1,4 +1,4 @@
-// The operations of portable.h for AVX-512 with VNNI, and the codebook search that only it can do.
+// The operations of portable.h for AVX-512 with VNNI, and a codebook search in registers.
 #pragma once
 
 #include "vectors/types.h"
