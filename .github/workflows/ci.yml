@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [core, cuda, rocm, sycl]
+        part: [core, arm, cuda, rocm, sycl]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -24,6 +24,8 @@ jobs:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
         if: matrix.part == 'rocm' || matrix.part == 'sycl'
+      - run: sudo apt-get update -qq && sudo apt-get install -qq -y --no-install-recommends g++-aarch64-linux-gnu qemu-user
+        if: matrix.part == 'arm' # .ci/run would install them, but only as root
       - uses: actions/cache@v4
         with:
           path: |
