@@ -20,7 +20,7 @@ def input_forms(
     """Returns tensors, not yet allocated, for the forms that a GEMV reads, or else a GEMM of quantised weights."""
     padded = round_up(width, ops.ACTIVATION_BLOCK)
     values = Tensor((rows, width), row_bytes=4 * padded) if floats or gemm is None else NULL
-    if gemm is ops.Arithmetic.BFLOAT16:
+    if gemm is ops.Arithmetic.BFLOAT16_TILES:
         return ops.Activations(values, NULL, width, Tensor((rows, padded), np.uint16), for_gemm=True)
     packed = Tensor((rows, padded // ops.ACTIVATION_BLOCK * ops.PACKED_BLOCK_BYTES), np.uint8)
     return ops.Activations(values, packed, width, for_gemm=gemm is not None)
@@ -28,7 +28,7 @@ def input_forms(
 
 def quantised_arithmetic(settings: Settings) -> ops.Arithmetic:
     """Returns the arithmetic of a GEMM of quantised weights."""
-    return ops.Arithmetic.BFLOAT16 if settings.text("TILE_TYPE") == "bfloat16" else ops.Arithmetic.INT8
+    return ops.Arithmetic.BFLOAT16_TILES if settings.text("TILE_TYPE") == "bfloat16" else ops.Arithmetic.INT8_TILES
 
 
 def has_bfloat_tiles(settings: Settings) -> bool:
@@ -78,7 +78,8 @@ class Graph:
         self, rows: int | Dim, width: int, weight_types: Iterable[QuantType], bfloat: bool = False
     ) -> ops.Activations:
         """Returns scratch for the input of weights of these types. `bfloat` is for a kernel that reads nothing else."""
-        gemm = ops.Arithmetic.BFLOAT16 if bfloat else quantised_arithmetic(self.settings) if self.matrix_cores else None
+        usual = quantised_arithmetic(self.settings) if self.matrix_cores else None
+        gemm = ops.Arithmetic.BFLOAT16_TILES if bfloat else usual
         return self._adopt_forms(input_forms(rows, width, gemm, any(kind.is_float for kind in weight_types)))
 
     def output(self, rows: int | Dim, width: int) -> ops.Activations:

@@ -60,9 +60,9 @@ class Gemv(Operation):
 class Arithmetic(IntEnum):
     """How a GEMM multiplies. The sums are always float32."""
 
-    BFLOAT16 = 0  # quantised weights and their activations are rounded to it; floats keep 16 bits, as two of it
-    INT8 = 1  # for quantised weights, with activations quantised as for a Gemv
-    FLOAT32 = 2  # for float weights, without matrix cores
+    BFLOAT16_TILES = 0  # quantised weights and their activations are rounded; floats keep 16 bits, in two terms
+    INT8_TILES = 1  # for quantised weights, with activations quantised as for a Gemv
+    FMA = 2  # for float weights, in float32, without matrix cores
 
 
 @record
@@ -72,5 +72,5 @@ class Gemm(Operation):
     type: QuantType
     gemv: Gemv
     is_short: bool  # a block takes SHORT_TILE_TOKENS, as must a group at most. It changes no bit.
-    arithmetic: Arithmetic = Arithmetic.BFLOAT16
+    arithmetic: Arithmetic = Arithmetic.BFLOAT16_TILES
     writes = ("gemv.out",)

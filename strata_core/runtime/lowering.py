@@ -55,11 +55,11 @@ def matmul_kernels(
 def _gemm(backend: Backend, gemv: ops.Gemv, rows: int) -> ops.Gemm:
     settings, groups = backend.settings, gemv.groups
     if not gemv.type.is_float:
-        arithmetic = ops.Arithmetic.BFLOAT16 if gemv.input.rounded else ops.Arithmetic.INT8
+        arithmetic = ops.Arithmetic.BFLOAT16_TILES if gemv.input.rounded else ops.Arithmetic.INT8_TILES
     elif has_bfloat_tiles(settings) and (groups.words or rows > _FEW_ROWS):
-        arithmetic = ops.Arithmetic.BFLOAT16
+        arithmetic = ops.Arithmetic.BFLOAT16_TILES
     else:
-        arithmetic = ops.Arithmetic.FLOAT32
+        arithmetic = ops.Arithmetic.FMA
     is_short = groups.capacity <= ops.SHORT_TILE_TOKENS if groups.words else has_few_tiles(rows, gemv.tokens, settings)
     return ops.Gemm(gemv.type, gemv, is_short, arithmetic)
 

@@ -53,8 +53,8 @@ def matmul_error(backend: Backend, kind: QuantType, implementation: str | None =
             (kernel,) = matmul_kernels(backend, [(kind, matrix)], forms, out, tokens=tokens)
             if isinstance(kernel, ops.Gemm):
                 kernel.is_short = tokens < ops.TILE_TOKENS
-                if kind.is_float and has_bfloat_tiles(backend.settings):  # a matrix this small would not take the tiles
-                    kernel.arithmetic = ops.Arithmetic.BFLOAT16
+                if kind.is_float and has_bfloat_tiles(backend.settings):  # so few rows would not take the tiles
+                    kernel.arithmetic = ops.Arithmetic.BFLOAT16_TILES
             elif isinstance(kernel, ops.Gemv):
                 kernel.prefetches = True
             backend.record([ops.Activate(source, forms, tokens), kernel], implementation).run()

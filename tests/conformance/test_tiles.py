@@ -21,7 +21,7 @@ from support.tiny_models import write_experts, write_model
 pytestmark = pytest.mark.usefixtures("tiles")
 
 ROUNDED = 0.005  # both factors keep 8 significant bits
-BFLOAT16, INT8, FLOAT32 = ops.Arithmetic
+BFLOAT16, INT8, FMA = ops.Arithmetic
 QUANTISED = [name for name, kind in TYPES.items() if not kind.is_float]
 
 
@@ -54,9 +54,9 @@ def test_floats_keep_sixteen_bits_in_tiles_of_either_length(arena, name, columns
     y = multiply(arena, name, [blocks], x, is_short=True)
     assert relative_error(y, x @ dequantise(blocks, name).astype(float).T) < 2**-16
     assert np.array_equal(multiply(arena, name, [blocks], x, is_short=False), y)
-    y = multiply(arena, name, [blocks], x, is_short=True, arithmetic=FLOAT32)
+    y = multiply(arena, name, [blocks], x, is_short=True, arithmetic=FMA)
     assert relative_error(y, x @ dequantise(blocks, name).astype(float).T) < 1e-6
-    assert np.array_equal(multiply(arena, name, [blocks], x[5:8], is_short=True, arithmetic=FLOAT32), y[5:8])
+    assert np.array_equal(multiply(arena, name, [blocks], x[5:8], is_short=True, arithmetic=FMA), y[5:8])
 
 
 @pytest.mark.parametrize(("arithmetic", "limit"), [(BFLOAT16, ROUNDED), (INT8, 0.01)])

@@ -18,7 +18,7 @@ PARTS = {
     "conformance/test_extremes.py": "rewritten",
     "conformance/test_rows.py": "not 513",
     "conformance/test_attention.py": "first or odd or interleaved or (tiled and one)",
-    "conformance/test_tiles.py": "ragged and (Q4_K or Q8_0)",
+    "conformance/test_tiles.py": "ragged and (Q4_K or Q6_K or Q8_0)",
 }
 
 

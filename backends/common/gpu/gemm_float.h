@@ -173,7 +173,7 @@ struct FloatGemm {
 
 template <class Type>
 void launch_float_gemm(Queue& queue, const ops::Gemm& op) {
-  if (op.arithmetic == ops::kFloat32) return launch_gemm<FmaGemm<Type>, Type>(queue, op.gemv);
+  if (op.arithmetic == ops::kFma) return launch_gemm<FmaGemm<Type>, Type>(queue, op.gemv);
   if (op.is_short) return launch_gemm<FloatGemm<Type, ops::kShortTileTokens>, Type>(queue, op.gemv);
   launch_gemm<FloatGemm<Type, 2 * ops::kTileTokens>, Type>(queue,
                                                            op.gemv);  // these weights are large, so more share a read

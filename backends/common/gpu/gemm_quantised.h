@@ -153,7 +153,7 @@ void launch_gemm_with(Queue& queue, const ops::Gemm& op) {
 
 template <class Type>
 void launch_quantised_gemm(Queue& queue, const ops::Gemm& op) {
-  if (op.arithmetic == ops::kInt8) return launch_gemm_with<Int8Products, Type>(queue, op);
+  if (op.arithmetic == ops::kInt8Tiles) return launch_gemm_with<Int8Products, Type>(queue, op);
   launch_gemm_with<BfloatProducts, Type>(queue, op);
 }
 

@@ -146,22 +146,28 @@ def _single_lane(instruction):
 
 def _wmma(instruction):
     """Lane n holds line n % 16 of each factor. Sum i of lane n is at row 2i + n / 16 and column n % 16."""
-    instruction.allow()
     target, *factors, addend = instruction.operands
-    is_bfloat = {"v_wmma_f32_16x16x16_bf16": True, "v_wmma_f32_16x16x16_f16": False}[instruction.opcode]
+    element = instruction.opcode.rpartition("_")[2]
+    if element == "iu8":
+        instruction.allow("neg_lo")
+        types = [np.int8 if is_signed else np.uint8 for is_signed in instruction.modifiers.get("neg_lo", [0, 0])]
+    else:
+        instruction.allow()
+        types = [{"bf16": np.uint16, "f16": np.float16}[element]] * 2
+    sum_type = np.int32 if element == "iu8" else np.float32
 
-    def lines(wave, operand):
-        bits = np.ascontiguousarray(wave.v[operand.value :][:8].T).view(np.uint16)
-        if not (wave.active.all() and np.array_equal(bits[:16], bits[16:])):
+    def lines(wave, operand, kind):
+        words = np.ascontiguousarray(wave.v[operand.value :][: 4 * np.dtype(kind).itemsize].T)
+        if not (wave.active.all() and np.array_equal(words[:16], words[16:])):
             raise ValueError("WMMA needs a whole wave, with the same factors in both its halves")
-        values = (bits.astype(np.uint32) << 16).view(np.float32) if is_bfloat else bits.view(np.float16)
-        return values[:16].astype(np.float64)
+        values = words[:16].view(kind)
+        return ((values.astype(np.uint32) << 16).view(np.float32) if element == "bf16" else values).astype(np.float64)
 
     def run(wave):
-        left, right = (lines(wave, factor) for factor in factors)
+        left, right = (lines(wave, factor, kind) for factor, kind in zip(factors, types, strict=False))
         earlier = wave.v[addend.value :][:8] if addend.file == "v" else wave.vector(addend)
-        sums = np.einsum("rd,cd->rc", left, right).reshape(8, 32) + earlier.view(np.float32)
-        wave.v[target.value :][:8] = sums.astype(np.float32).view(np.uint32)
+        sums = np.einsum("rd,cd->rc", left, right).reshape(8, 32) + earlier.view(sum_type)
+        wave.v[target.value :][:8] = sums.astype(sum_type).view(np.uint32)
 
     return run
 
