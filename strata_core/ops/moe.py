@@ -4,14 +4,27 @@ from strata_core.ops.common import MAX_GEMV_TOKENS, Floats, Ints, Operation, Siz
 from strata_core.ops.tensor import NULL
 
 MAX_EXPERTS = 2048  # in a layer; bounds the shared memory of TopK, SortByExpert and CacheLookup
+MAX_EXPERT_GROUPS = 64  # in SigmoidRouting
 MAX_PAIRS = 1 << 18  # in one operation, within the limits of a launch's grid
 GROUP_WORDS = 2 + MAX_GEMV_TOKENS  # a group is its slot, its number of pairs, and those pairs
+
+
+@record
+class SigmoidRouting:
+    """DeepSeek-V3's routing: an expert's weight is the sigmoid of its logit, and it ranks by that plus a bias."""
+
+    selection_biases: Floats = NULL  # [experts]
+    scale: float = 1.0  # of the weights
+    normalises: bool = True  # the chosen weights are first divided by their sum
+    groups: int = 1  # of consecutive experts; a group ranks by the sum of its best two
+    used_groups: int = 1  # only the experts of the best groups can be chosen
 
 
 @record
 class TopK(Operation):
     """Picks each token's top_k logits, best first and the lower id on a tie, and takes the softmax over them.
 
+    With `sigmoid.selection_biases`, it ranks and weighs as `SigmoidRouting` says.
     A NaN ranks below every number, so the ids are always distinct and in range.
     """
 
@@ -22,6 +35,7 @@ class TopK(Operation):
     experts: int
     top_k: int
     biases: Floats = NULL  # [experts], added to the logits
+    sigmoid: SigmoidRouting = SigmoidRouting()
     writes = "ids", "weights"
 
 
@@ -73,7 +87,7 @@ class WeightedSum:
     experts: Ints = NULL  # [tokens, count]. Where it is -1, the value and weight are ignored, even NaN.
     biases: Floats = NULL  # [experts, width]. Without `experts`, each term takes the first row.
     shared: Floats = NULL  # [tokens, width]: a shared expert's output, which is the last term
-    shared_gates: Floats = NULL  # [tokens]: its weight, before a sigmoid
+    shared_gates: Floats = NULL  # [tokens]: its weight, before a sigmoid; null means a weight of 1
 
 
 @record

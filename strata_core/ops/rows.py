@@ -53,6 +53,20 @@ class Gather(Operation):
 
 
 @record
+class Transpose(Operation):
+    """Swaps the first two axes of each token's row."""
+
+    source: Floats  # [tokens, source_stride], each starting with [outer, inner, size]
+    source_stride: int
+    out: Floats  # [tokens, inner, outer, size]
+    tokens: Size
+    outer: int
+    inner: int
+    size: int
+    writes = ("out",)
+
+
+@record
 class Activate(Operation):
     """Computes out = activation(gate + its bias, up + its bias). With Activation.NONE it only quantises."""
 
@@ -79,3 +93,17 @@ class RmsNorm(Operation):
     tokens: Size
     residual: Floats = NULL  # [tokens, width]: x, if it is wanted
     writes = "residual", "out"
+
+
+@record
+class QkNorm(Operation):
+    """Applies, in place, one RMSNorm across all of a token's query heads and another across all of its key heads."""
+
+    qkv: Floats  # [tokens, stride], each starting with its queries and then its keys
+    stride: int
+    norm_weights: Floats  # [query_width + key_width]
+    epsilon: float
+    tokens: Size
+    query_width: int
+    key_width: int
+    writes = ("qkv",)

@@ -16,7 +16,7 @@ _PHASES: dict[type, str] = {
     **dict.fromkeys((ops.TopK, ops.SortByExpert), "routing"),
     ops.Activate: "activations",
     **dict.fromkeys((ops.HyperDownGemm, ops.HyperUpGemm), "gates"),
-    **dict.fromkeys((ops.RmsNorm, ops.HyperNorm, ops.HyperActivate, ops.HyperMean), "norms"),
+    **dict.fromkeys((ops.RmsNorm, ops.QkNorm, ops.HyperNorm, ops.HyperActivate, ops.HyperMean), "norms"),
 }
 
 

@@ -6,6 +6,7 @@ import pytest
 from strata_core import ops
 from support.arena import relative_error
 from support.expert_oracle import activate
+from support.oracles import import_oracle
 
 
 @pytest.fixture
@@ -87,9 +88,9 @@ def test_gather_takes_rows_in_any_order_and_with_repeats(arena, rng, width, stri
     assert np.array_equal(arena.get(out), source[rows, :width])
 
 
-def route(arena, logits, top_k):
+def route(arena, logits, top_k, **options):
     ids, weights = arena.empty(len(logits), top_k, dtype=np.int32), arena.empty(len(logits), top_k)
-    arena.run(ops.TopK(arena.put(logits, np.float32), ids, weights, *logits.shape, top_k))
+    arena.run(ops.TopK(arena.put(logits, np.float32), ids, weights, *logits.shape, top_k, **options))
     return arena.get(ids), arena.get(weights)
 
 
@@ -106,3 +107,42 @@ def test_route_takes_the_best_and_the_lower_id_on_a_tie(arena, rng, experts, top
 def test_route_gives_valid_ids_for_nan(arena):
     ids, _ = route(arena, np.array([[np.nan] * 6, [np.nan, -np.inf, 1, np.nan, np.inf, np.nan]]), 4)
     assert ids.tolist() == [[0, 1, 2, 3], [4, 2, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "groups", "used", "normalises"),
+    [(160, 8, 1, 1, True), (256, 8, 8, 4, True), (600, 5, 60, 2, False)],
+)
+def test_sigmoid_routing_matches_transformers(arena, rng, experts, top_k, groups, used, normalises):
+    torch, glm = import_oracle("torch"), import_oracle("transformers.models.glm4_moe.modeling_glm4_moe")
+    sizes = {"hidden_size": experts, "n_routed_experts": experts, "num_experts_per_tok": top_k}
+    options = {"n_group": groups, "topk_group": used, "norm_topk_prob": normalises, "routed_scaling_factor": 2.5}
+    router = glm.Glm4MoeTopkRouter(glm.Glm4MoeConfig(**sizes, **options)).requires_grad_(False)
+    logits, biases = rng.standard_normal((5, experts), np.float32), rng.standard_normal(experts, np.float32) / 8 - 1
+    router.weight.copy_(torch.eye(experts)), router.e_score_correction_bias.copy_(torch.tensor(biases))
+    _, their_weights, their_ids = (each.numpy() for each in router(torch.tensor(logits)))
+
+    routing = ops.SigmoidRouting(arena.put(biases), 2.5, normalises, groups, used)
+    ids, weights = route(arena, logits, top_k, sigmoid=routing)
+    assert np.array_equal(np.sort(ids), np.sort(their_ids))
+    by_id = np.take_along_axis(weights, ids.argsort(), 1), np.take_along_axis(their_weights, their_ids.argsort(), 1)
+    assert relative_error(*by_id) < 1e-5
+
+
+def test_sigmoid_routing_gives_valid_ids_for_nan_and_no_nan_for_an_underflow(arena):
+    routing = ops.SigmoidRouting(arena.put(np.zeros(8, np.float32)), groups=4, used_groups=2)
+    ids, weights = route(arena, np.array([[np.nan] * 8, [-1000] * 8]), 3, sigmoid=routing)
+    assert ids.tolist() == [[0, 1, 2]] * 2 and not weights[1].any()
+
+
+def test_transpose_swaps_the_axes_within_strided_rows(arena, rng):
+    source, out = rng.standard_normal((2, 3 * 5 * 32 + 8), np.float32), arena.empty(2, 3 * 5 * 32)
+    arena.run(ops.Transpose(arena.put(source), source.shape[1], out, 2, 3, 5, 32))
+    assert np.array_equal(arena.get(out), source[:, :-8].reshape(2, 3, 5, 32).swapaxes(1, 2).reshape(2, -1))
+
+
+def test_qk_norm_spans_all_heads_and_leaves_the_values(arena, rng):
+    qkv, norm_weights = rng.standard_normal((3, 700), np.float32), rng.standard_normal(600, np.float32)
+    arena.run(ops.QkNorm(placed := arena.put(qkv), 700, arena.put(norm_weights), 1e-3, 3, 500, 100))
+    normed = np.hstack([x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-3) for x in (qkv[:, :500], qkv[:, 500:600])])
+    assert relative_error(arena.get(placed), np.hstack([normed * norm_weights, qkv[:, 600:]])) < 1e-5

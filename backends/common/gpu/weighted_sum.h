@@ -37,7 +37,7 @@ STRATA_DEVICE Quad weighted_sum(const ops::WeightedSum& moe_sum, int token, int 
     }
   }
   if (moe_sum.shared)
-    add_scaled(sum, sigmoid(moe_sum.shared_gates[token]),
+    add_scaled(sum, moe_sum.shared_gates ? sigmoid(moe_sum.shared_gates[token]) : 1,
                load_quad(moe_sum.shared + size_t(token) * width, first, width));
   return scaled(moe_sum.scale, sum);
 }

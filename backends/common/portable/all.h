@@ -23,7 +23,7 @@ void add_entries(std::vector<Entry>& entries, const char* name) {
 template <template <class> class Runner>
 void add_portable_entries(std::vector<Entry>& entries, const char* name) {
   using namespace ops;
-  add_entries<Runner, Add, Gather, CopyIn, CopyOut>(entries, name);
+  add_entries<Runner, Add, Gather, Transpose, QkNorm, CopyIn, CopyOut>(entries, name);
   add_entries<Runner, IndexTokens, SelectGroups, HyperActivate, NgramGate, MtpNorms>(entries, name);
 }
 

@@ -31,7 +31,7 @@ inline void weighted_sum(const ops::WeightedSum& moe_sum, int64_t token, int wid
     for (int i = 0; i < width; ++i) sum[i] = multiply_add(weight, biases ? values[i] + biases[i] : values[i], sum[i]);
   }
   if (moe_sum.shared) {
-    const float weight = sigmoid(moe_sum.shared_gates[token]);
+    const float weight = moe_sum.shared_gates ? sigmoid(moe_sum.shared_gates[token]) : 1;
     for (int i = 0; i < width; ++i) sum[i] = multiply_add(weight, moe_sum.shared[token * width + i], sum[i]);
   }
   for (int i = 0; i < width; ++i) sum[i] *= moe_sum.scale;

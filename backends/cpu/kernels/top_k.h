@@ -5,25 +5,50 @@
 #include <vector>
 
 #include "kernels/parallel_for.h"
+#include "portable/sigmoid_routing.h"
 #include "portable/wave.h"
 
 namespace strata {
 
-inline void top_k_token(const ops::TopK& op, int64_t token) {
-  float logits[ops::kMaxExperts];
-  for (int e = 0; e < op.experts; ++e) logits[e] = op.logits[token * op.experts + e] + (op.biases ? op.biases[e] : 0);
+// Writes the ids of the top_k scores.
+inline void choose_experts(const ops::TopK& op, const float* scores, int32_t* ids) {
   int order[ops::kMaxExperts];
   std::iota(order, order + op.experts, 0);
   std::partial_sort(order, order + op.top_k, order + op.experts, [&](int a, int b) {
-    if (logits[a] > logits[b] || logits[a] < logits[b]) return logits[a] > logits[b];
-    return std::pair(std::isnan(logits[a]), a) < std::pair(std::isnan(logits[b]), b);
+    if (scores[a] > scores[b] || scores[a] < scores[b]) return scores[a] > scores[b];
+    return std::pair(std::isnan(scores[a]), a) < std::pair(std::isnan(scores[b]), b);
   });
-  std::copy_n(order, op.top_k, op.ids + token * op.top_k);
+  std::copy_n(order, op.top_k, ids);
+}
 
-  float* const weights = op.weights + token * op.top_k;
+inline void route_by_softmax(const ops::TopK& op, const float* logits, int32_t* ids, float* weights) {
+  choose_experts(op, logits, ids);
   float total = 0;
-  for (int i = 0; i < op.top_k; ++i) total += weights[i] = exponential(logits[order[i]] - logits[order[0]]);
+  for (int i = 0; i < op.top_k; ++i) total += weights[i] = exponential(logits[ids[i]] - logits[ids[0]]);
   for (int i = 0; i < op.top_k; ++i) weights[i] /= total;
+}
+
+inline void route_by_sigmoid(const ops::TopK& op, const float* logits, int32_t* ids, float* weights) {
+  const ops::SigmoidRouting& routing = op.sigmoid;
+  const int size = op.experts / routing.groups;
+  float scores[ops::kMaxExperts], group_scores[ops::kMaxExpertGroups];
+  for (int e = 0; e < op.experts; ++e) scores[e] = sigmoid(logits[e]) + routing.selection_biases[e];
+  for (int group = 0; group < routing.groups; ++group) group_scores[group] = group_score(scores + group * size, size);
+  for (int group = 0; group < routing.groups; ++group) {
+    const float mask = group_mask(routing, group_scores, group);
+    for (int i = 0; i < size; ++i) scores[group * size + i] += mask;
+  }
+  choose_experts(op, scores, ids);
+  for (int i = 0; i < op.top_k; ++i) weights[i] = sigmoid(logits[ids[i]]);
+  const float factor = weight_factor(routing, weights, op.top_k);
+  for (int i = 0; i < op.top_k; ++i) weights[i] *= factor;
+}
+
+inline void top_k_token(const ops::TopK& op, int64_t token) {
+  float logits[ops::kMaxExperts];
+  for (int e = 0; e < op.experts; ++e) logits[e] = op.logits[token * op.experts + e] + (op.biases ? op.biases[e] : 0);
+  const auto route = op.sigmoid.selection_biases ? route_by_sigmoid : route_by_softmax;
+  route(op, logits, op.ids + token * op.top_k, op.weights + token * op.top_k);
 }
 
 inline void top_k(Queue& queue, const ops::TopK& op) {
