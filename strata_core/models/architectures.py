@@ -4,12 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from strata_core.models.base import Model
+from strata_core.models.glm4moe import Glm4Moe
 from strata_core.models.gpt_oss import GptOss
 from strata_core.models.granitemoe import GraniteMoe
 from strata_core.models.llama import Llama
+from strata_core.models.minimax_m2 import MiniMaxM2
+from strata_core.models.qwen3 import Qwen3
 from strata_core.models.qwen3moe import Qwen3Moe
+from strata_core.models.qwen3next import Qwen3Next
 from strata_core.models.qwen4exp import Qwen4Exp
+from strata_core.models.qwen35 import Qwen35
 from strata_core.models.qwen35moe import Qwen35Moe
+from strata_core.models.unread_keys import refuse_unread_keys
 from strata_core.nn import Weights
 from strata_core.util.errors import InputError, file_error
 from strata_core.weights.experts import ExpertSet, refuse_transformed_weights
@@ -17,11 +23,16 @@ from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.types import QuantType
 
 ARCHITECTURES: dict[str, Callable[[Weights], Model]] = {
+    "glm4moe": Glm4Moe,
     "gpt-oss": GptOss,
     "granitemoe": GraniteMoe,
     "llama": Llama,
+    "minimax-m2": MiniMaxM2,
+    "qwen3": Qwen3,
+    "qwen35": Qwen35,
     "qwen35moe": Qwen35Moe,
     "qwen3moe": Qwen3Moe,
+    "qwen3next": Qwen3Next,
     "qwen4exp": Qwen4Exp,
 }
 
@@ -57,7 +68,10 @@ def read_network(file: ModelFile, draft: str = "off") -> Network:
     """Checks the whole file, and touches no device."""
     if file.architecture not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
-        raise file_error(file.path, f"has the architecture {file.architecture!r}; those supported are {known}")
+        other_way = "strata_core.torch.from_pretrained runs other mixtures of experts through Transformers"
+        raise file_error(
+            file.path, f"has the architecture {file.architecture!r}; those supported are {known}. {other_way}"
+        )
     refuse_transformed_weights(file)
     weights = Weights(file)
     if draft != "mtp":
@@ -69,4 +83,5 @@ def read_network(file: ModelFile, draft: str = "off") -> Network:
     else:
         model = Qwen4Exp(weights, with_mtp=True)
     weights.refuse_unread()
+    refuse_unread_keys(file)
     return Network(model, weights, weights.used_experts())

@@ -11,9 +11,9 @@ class GptOssLayer:
         slides = pattern[weights.layer] if pattern else weights.layer % 2 == 0
         window = weights.file.integer("{arch}.attention.sliding_window") if slides else 0
         self.attention_norm = nn.RMSNorm(weights, "attn_norm")
-        self.attention = nn.Attention(weights, config, rope, bias=True, sinks=True, window=window)
+        self.attention = nn.Attention(weights, config, rope, qkv_bias=True, output_bias=True, sinks=True, window=window)
         self.ffn_norm = nn.RMSNorm(weights, "post_attention_norm")
-        self.moe = nn.MoE(weights, router_bias=True)
+        self.moe = nn.MoE(weights, nn.Router(weights, bias=True))
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         x = x + self.attention(self.attention_norm(x), step)

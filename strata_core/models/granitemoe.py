@@ -24,7 +24,7 @@ class GraniteMoeLayer:
 
 class GraniteMoe(Model):
     def __init__(self, weights: Weights) -> None:
-        config = nn.AttentionConfig.read(weights, scale=weights.file.number("{arch}.attention.scale", 0.0))
+        config = nn.AttentionConfig.read(weights)
         # The converter reorders the rows of q and k so that neighbouring elements rotate together.
         rope = nn.RoPE(weights.file, config.head_size, interleaved=True)
         self.embedding = nn.Embedding(weights, scale=_factor(weights, "embedding_scale"))

@@ -3,14 +3,14 @@
 from strata_core import nn
 from strata_core.models.base import Model
 from strata_core.nn import Step, Tensor, Weights
-from strata_core.util.errors import file_error
 
 
 class LlamaLayer:
     def __init__(self, weights: Weights, config: nn.AttentionConfig, rope: nn.RoPE) -> None:
         file = weights.file
         self.attention_norm = nn.RMSNorm(weights, "attn_norm")
-        self.attention = nn.Attention(weights, config, rope, bias="attn_output.bias" in weights)
+        has_biases = "attn_output.bias" in weights
+        self.attention = nn.Attention(weights, config, rope, qkv_bias=has_biases, output_bias=has_biases)
         self.ffn_norm = nn.RMSNorm(weights, "ffn_norm")
         is_mixtral = file.integer("{arch}.expert_count", 0, minimum=0) > 0
         self.ffn = nn.MoE(weights) if is_mixtral else nn.MLP(weights, file.integer("{arch}.feed_forward_length"))
@@ -23,10 +23,6 @@ class LlamaLayer:
 class Llama(Model):
     def __init__(self, weights: Weights) -> None:
         file, config = weights.file, nn.AttentionConfig.read(weights)
-        if file.metadata.get("llama.attention.causal", True) is not True:
-            raise file_error(file.path, "has attention.causal turned off, which is not supported")
-        if file.integer("{arch}.expert_group_count", 0, minimum=0) > 1:
-            raise file_error(file.path, "routes by groups (expert_group_count), which is not supported")
         # Llama 3's files hold their RoPE scaling as a divisor for each frequency.
         is_scaled = "rope_freqs.weight" in weights
         divisors = weights.floats("rope_freqs.weight", config.head_size // 2) if is_scaled else None

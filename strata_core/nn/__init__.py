@@ -12,6 +12,7 @@ from strata_core.nn.mtp import MtpInput
 from strata_core.nn.ngrams import NgramEmbedding
 from strata_core.nn.norm import RMSNorm
 from strata_core.nn.rope import RoPE
+from strata_core.nn.router import Router, SigmoidRouter
 from strata_core.nn.step import Step
 from strata_core.nn.weights import Weights
 from strata_core.ops.tensor import Tensor
@@ -31,7 +32,9 @@ __all__ = [
     "NgramEmbedding",
     "RMSNorm",
     "RoPE",
+    "Router",
     "SharedExpert",
+    "SigmoidRouter",
     "Step",
     "Tensor",
     "Weights",

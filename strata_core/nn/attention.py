@@ -1,5 +1,6 @@
 """Grouped-query attention with RoPE and a KV cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -24,8 +25,7 @@ class AttentionConfig:
     scale: float
 
     @classmethod
-    def read(cls, weights: Weights, scale: float = 0.0) -> Self:
-        """A `scale` of 0 means the usual one."""
+    def read(cls, weights: Weights) -> Self:
         file = weights.file
         heads = file.integer("{arch}.attention.head_count")
         kv_heads = file.integer("{arch}.attention.head_count_kv", heads)
@@ -34,7 +34,7 @@ class AttentionConfig:
             raise file_error(file.path, f"has {heads} heads of size {size} on {kv_heads}, which is not supported")
         if (value := file.integer("{arch}.attention.value_length", size)) != size:
             raise file_error(file.path, f"has an attention.value_length of {value} for heads of {size}: not supported")
-        return cls(heads, kv_heads, size, scale or size**-0.5)
+        return cls(heads, kv_heads, size, file.number("{arch}.attention.scale", 0.0) or size**-0.5)
 
 
 class Attention:
@@ -48,7 +48,8 @@ class Attention:
         *,
         qk_norm: bool = False,
         gated: bool = False,
-        bias: bool = False,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
         sinks: bool = False,
         window: int = 0,
         indexer: Indexer | None = None,
@@ -63,14 +64,15 @@ class Attention:
         query, key, value = weights.side_by_side("attn_qkv", rows, hidden)
         # Each head's queries are followed by its gates, which become a matrix of their own.
         queries, gates = query.data.reshape(heads, 2, size, -1).swapaxes(0, 1) if gated else (None, None)
-        self.qkv = Linear(weights.keep(query, queries), weights.keep(key), weights.keep(value))
+        matrices = weights.keep(query, queries), weights.keep(key), weights.keep(value)
+        self.qkv: Callable[[Tensor], Tensor] = Linear(*matrices)
         self.gate = Linear(weights.keep(query, gates)) if gated else None
-        output_bias = weights.vector("attn_output.bias", hidden) if bias else NULL
-        self.output = Linear(weights.matrix("attn_output", hidden, heads * size), bias=output_bias)
+        bias = weights.vector("attn_output.bias", hidden) if output_bias else NULL
+        self.output = Linear(weights.matrix("attn_output", hidden, heads * size), bias=bias)
         self._norms = [weights.vector(f"attn_{name}_norm.weight", size) if qk_norm else NULL for name in "qk"]
         self._sinks = weights.vector("attn_sinks.weight", heads) if sinks else NULL
         self._qkv_bias = NULL  # which the RoPE kernel adds
-        if bias:
+        if qkv_bias:
             rows = {"attn_qkv": sum(rows.values())} if "attn_qkv.bias" in weights else rows
             self._qkv_bias = weights.constant(np.concatenate([weights.floats(f"{n}.bias", r) for n, r in rows.items()]))
 

@@ -1,6 +1,9 @@
 """Gated DeltaNet: linear attention whose recurrent state is one matrix for each head."""
 
+from collections.abc import Callable
+
 import numpy as np
+from numpy.typing import NDArray
 
 from strata_core import ops
 from strata_core.nn.linear import Linear
@@ -33,15 +36,29 @@ class DeltaNet:
             raise file_error(file.path, f"has a DeltaNet with {sizes}, which is not supported")
         self._channels = 2 * key_heads * size + inner  # queries, keys and values
 
+        self.qkv_gate, self.beta_alpha = self._projections(weights)
+        conv = weights.floats("ssm_conv1d.weight", self._channels, taps)
+        self._conv = weights.constant(np.vstack([conv[:-inner], self._tiled(conv[-inner:])]).T)
+        self._rates, self._biases = (
+            weights.constant(self._tiled(weights.floats(name, heads))) for name in ("ssm_a", "ssm_dt.bias")
+        )
+        self._norm = weights.vector("ssm_norm.weight", size)
+        self.output: Callable[[Tensor], Tensor] = Linear(weights.matrix("ssm_out", weights.hidden, inner))
+
+    def _projections(self, weights: Weights) -> tuple[Linear, Linear]:
+        """Returns the projection to queries, keys, values and gates, and the one to beta and alpha."""
+
         def projection(merged: str, **rows: int) -> Linear:
             return Linear(*map(weights.keep, weights.side_by_side(merged, rows, weights.hidden)))
 
-        self.qkv_gate = projection("attn_qkv_gate", attn_qkv=self._channels, attn_gate=inner)
-        self.beta_alpha = projection("ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
-        self._conv = weights.constant(weights.floats("ssm_conv1d.weight", self._channels, taps).T)
-        self._rates, self._biases = weights.vector("ssm_a", heads), weights.vector("ssm_dt.bias", heads)
-        self._norm = weights.vector("ssm_norm.weight", size)
-        self.output = Linear(weights.matrix("ssm_out", weights.hidden, inner))
+        return (
+            projection("attn_qkv_gate", attn_qkv=self._channels, attn_gate=self._inner),
+            projection("ssm_beta_alpha", ssm_beta=self._heads, ssm_alpha=self._heads),
+        )
+
+    def _tiled(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Puts the file's value heads, along the first axis, in the kernels' order: head h has key head h % keys."""
+        return values
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         graph, tokens, size, channels = step.graph, step.tokens, self._size, self._channels

@@ -1,10 +1,9 @@
 """A mixture of experts: a router, the routed experts, and perhaps an expert that all tokens share."""
 
-import numpy as np
-
 from strata_core import ops
 from strata_core.nn.linear import Linear
 from strata_core.nn.mlp import MLP
+from strata_core.nn.router import Router
 from strata_core.nn.step import Step
 from strata_core.nn.weights import Weights
 from strata_core.ops.composite import RoutedExperts
@@ -45,42 +44,34 @@ class Experts:
 
 
 class SharedExpert:
-    """An MLP that every token takes, with the sigmoid of one more projection as its weight."""
+    """An MLP that every token takes. If it is `gated`, its weight is the sigmoid of one more projection."""
 
-    def __init__(self, weights: Weights) -> None:
-        self.mlp = MLP(weights, weights.file.integer("{arch}.expert_shared_feed_forward_length"), "_shexp")
-        self.gate = Linear(weights.constant(weights.floats("ffn_gate_inp_shexp.weight", weights.hidden)[None]))
+    def __init__(self, weights: Weights, width: int = 0, gated: bool = True) -> None:
+        """A `width` of 0 means the file's."""
+        self.mlp = MLP(weights, width or weights.file.integer("{arch}.expert_shared_feed_forward_length"), "_shexp")
+        gate = weights.floats("ffn_gate_inp_shexp.weight", weights.hidden)[None] if gated else None
+        self.gate = None if gate is None else Linear(weights.constant(gate))
 
 
 class MoE:
-    """Sums the outputs of each token's top-k experts, weighted by the softmax over their logits."""
+    """Sums the outputs of each token's experts, as a `router` chooses and weighs them. The default is by softmax."""
 
-    def __init__(self, weights: Weights, shared: SharedExpert | None = None, router_bias: bool = False) -> None:
-        file, layer, found = weights.file, weights.layer, weights.file_experts
-        self._top_k, self._count = file.integer("{arch}.expert_used_count"), found.count
+    def __init__(self, weights: Weights, router: Router | None = None, shared: SharedExpert | None = None) -> None:
+        layer, found = weights.layer, weights.file_experts
         if found.hidden != weights.hidden or layer not in found.layers:
-            raise file_error(file.path, f"does not have experts of width {weights.hidden} in layer {layer}")
-        if (count := file.integer("{arch}.expert_count", found.count)) != found.count:
-            raise file_error(file.path, f"has an expert_count of {count}, but its tensors hold {found.count}")
+            raise file_error(weights.file.path, f"does not have experts of width {weights.hidden} in layer {layer}")
         biases = found.layers[layer].inner_biases, found.layers[layer].down_biases
         self.experts = Experts(found, layer, *(weights.constant(values, "biases") for values in biases))
         self.shared, self._layer, self._routers = shared, layer, weights.routers
-        bias = weights.vector("ffn_gate_inp.bias", count) if router_bias else NULL
-        self._routers[layer] = weights.matrix("ffn_gate_inp", count, weights.hidden), bias
-
-    def _route(self, layer: int, x: Tensor) -> tuple[Tensor, Tensor]:
-        graph, (matrix, bias) = graph_of(x), self._routers[layer]
-        logits = Linear(matrix)(x)
-        ids, weights = graph.empty(x.rows, self._top_k, type=np.int32), graph.empty(x.rows, self._top_k)
-        graph.emit(ops.TopK(logits, ids, weights, x.rows, self._count, self._top_k, bias))
-        return ids, weights
+        self._routers[layer] = router or Router(weights)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        ids, weights = self._route(self._layer, x)  # first, so that it fuses with the norm whatever follows
+        ids, weights = self._routers[self._layer](x)  # first, so that it fuses with the norm whatever follows
         # The residual changes little from layer to layer, so the next router makes a fair prediction from this input.
         predicts = step.prefetches_experts and not step.is_prefill and self._layer + 1 in self._routers
-        next_ids = self._route(self._layer + 1, x)[0] if predicts else NULL
+        next_ids = self._routers[self._layer + 1](x)[0] if predicts else NULL
         terms = self.experts(x, ids, weights, next_ids=next_ids)
         if self.shared:
-            terms.shared_gates, terms.shared = self.shared.gate(x), self.shared.mlp(x, step)
+            terms.shared_gates = self.shared.gate(x) if self.shared.gate else NULL
+            terms.shared = self.shared.mlp(x, step)
         return step.graph.combine(terms, x.rows, x.width)

@@ -41,6 +41,8 @@ class NgramEmbedding:
             file.integer("{arch}.ple.ngram_size", minimum=2),
             file.integer("{arch}.ple.conv_kernel"),
         )
+        if LOOKUP_TABLE not in weights:
+            raise file_error(file.path, "lacks its n-gram table: put the model's ple-*.gguf file in the same folder")
         end_of_text = file.integer("{arch}.ple.eos_token_id", minimum=0)
         heads, table = (self._order - 1) * file.integer("{arch}.ple.heads_per_ngram"), weights.stored(LOOKUP_TABLE)
         lengths = {"layers": 1, "layer_multipliers": self._order, "head_offsets": heads, "head_vocab_sizes": heads}

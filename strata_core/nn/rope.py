@@ -59,7 +59,7 @@ def _frequencies(file: ModelFile, size: int) -> tuple[NDArray[np.float64], float
     if scaling != "yarn":
         return frequencies / (factor if scaling == "linear" else 1), 1.0
     # YaRN stretches the pairs that rotate less than once in the trained context, and keeps those that rotate often.
-    trained = file.integer("{arch}.rope.scaling.original_context_length")
+    trained = file.integer("{arch}.rope.scaling.original_context_length", 0) or file.integer("{arch}.context_length")
     limits = [
         file.number("{arch}.rope.scaling.yarn_beta_" + end, usual) for end, usual in (("fast", 32.0), ("slow", 1.0))
     ]

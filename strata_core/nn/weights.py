@@ -1,7 +1,7 @@
 """Gives layers their weights by name, checks each, and notes what the engine will have to load."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -14,6 +14,12 @@ from strata_core.util.errors import file_error
 from strata_core.weights.experts import ExpertSet, find_experts
 from strata_core.weights.gguf_file import FileTensor, ModelFile
 from strata_core.weights.types import TYPES, QuantType
+
+_PASSED_OVER = (
+    "v.",
+    "mm.",
+    "mtp.",
+)  # Ollama keeps the vision tower, its projector and the MTP head in the model's file
 
 
 class Weight(NamedTuple):
@@ -37,11 +43,14 @@ class Weights:
         # The blocks that follow a model's own belong to its MTP head.
         self._blocks = file.integer("{arch}.block_count")
         self.layers = self._blocks - file.integer("{arch}.nextn_predict_layers", 0, minimum=0)
+        following = [name for name in file.tensors if name.startswith(f"blk.{self.layers}.")]
+        if following and not any(".nextn." in name for name in following):  # the key outlived a head that was left out
+            self.layers = self._blocks
         if not 0 < self.layers <= len(file.tensors):
             raise file_error(file.path, f"does not have tensors for {self.layers} layers")
         # Every block's view shares these.
         self.resident: list[Weight] = []
-        self.routers: dict[int, tuple[Tensor, Tensor]] = {}  # each MoE layer's matrix and bias
+        self.routers: dict[int, Callable[[Tensor], tuple[Tensor, Tensor]]] = {}  # of the MoE layers
         self._named: set[str] = set()
         self._found: list[ExpertSet] = []
 
@@ -114,9 +123,10 @@ class Weights:
         return [weight.tensor.quant_type for weight in self.resident if weight.data.ndim > 1]
 
     def refuse_unread(self) -> None:
-        """A tensor that nothing reads is arithmetic that would silently be left out. Only an unused MTP head may be."""
+        """A tensor that nothing reads is arithmetic that would silently be left out, so it is an error."""
         experts, last = self.used_experts(), min(self._blocks, len(self.file.tensors))
         unread = self.file.tensors.keys() - self._named - (experts.tensor_names if experts else frozenset())
+        # An MTP head that is not asked for changes nothing.
         unused = tuple(f"blk.{layer}." for layer in range(self.layers, last) if layer not in self.routers)
-        if others := [name for name in unread if not name.startswith(unused)]:
+        if others := [name for name in unread if not name.startswith(unused + _PASSED_OVER)]:
             raise file_error(self.file.path, f"has the tensor {min(others)!r}, which is not supported")

@@ -12,14 +12,18 @@ from numpy.typing import NDArray
 
 from strata_core.util.errors import InputError, ModelFileError, file_error, quoted
 from strata_core.util.files import expanded
+from strata_core.weights import ollama
+from strata_core.weights.gguf_header import Header
 from strata_core.weights.reference import dequantise
-from strata_core.weights.shards import Shard, open_shards
+from strata_core.weights.shards import LOOKUP_TABLE, Shard, open_shards, open_table
 from strata_core.weights.types import KNOWN_BY_ID, TYPES, QuantType
 
 __all__ = ["REQUIRED", "FileTensor", "ModelFile", "Shard"]
 
 Default = TypeVar("Default")
 _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)  # kernels take float32
+# These keys may have an array by layer, with 0 for a layer that lacks the part.
+_BY_LAYER = (".head_count", ".head_count_kv", "feed_forward_length", ".expert_used_count")
 
 
 class _Required(Enum):
@@ -88,27 +92,34 @@ class ModelFile:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise InputError(f"a model is named by its path, not by {quoted(path)}")
         shards = open_shards(expanded(path))
-        self.shards = [shard for shard, _ in shards]
-        self.path = self.shards[0].path
+        self.path = shards[0][0].path
         self.name = re.sub(r"(-[0-9]{5}-of-[0-9]{5})?\.gguf$", "", self.path.name)
         self.metadata: dict[str, Any] = shards[0][1].metadata
+        self.keys_read: set[str] = set()
+        self.shards: list[Shard] = []
         self.tensors: dict[str, FileTensor] = {}
         self._closed = False
-        for shard, header in shards:
-            for record in header.tensors:
-                if record.name in self.tensors:
-                    raise file_error(shard.path, f"holds a second tensor named {record.name!r}")
-                self.tensors[record.name] = FileTensor(
-                    record.name, record.shape, record.type_id, shard, record.offset, record.nbytes
-                )
         self.architecture = ""
         self.architecture = self.text("general.architecture")
         if not self.architecture.isprintable() or not 0 < len(self.architecture) <= 64:
             raise self._wrong("general.architecture", "a short name")
+        self._add(shards)
         if len(shards) > 1:
             expected = self.integer("split.tensors.count", len(self.tensors), minimum=0)
             if expected != len(self.tensors):
                 raise file_error(self.path, f"lists {expected} tensors, but its shards hold {len(self.tensors)}")
+        if f"{self.architecture}.ple.layers" in self.metadata and LOOKUP_TABLE not in self.tensors:
+            self._add(open_table(self.path, self.metadata))
+        self.metadata = ollama.translated_metadata(self.architecture, self.metadata)
+        self.architecture = self.text("general.architecture")
+
+    def _add(self, shards: list[tuple[Shard, Header]]) -> None:
+        for shard, header in shards:
+            self.shards.append(shard)
+            for record in header.tensors:
+                if (name := ollama.tensor_name(shard.path, self.architecture, record.name)) in self.tensors:
+                    raise file_error(shard.path, f"holds a second tensor named {name!r}")
+                self.tensors[name] = FileTensor(name, record.shape, record.type_id, shard, record.offset, record.nbytes)
 
     def tensor(self, name: str, shape: Sequence[int] | None = None) -> FileTensor:
         """Returns the named tensor. Raises if it is missing, of an unsupported type, or not of the given shape."""
@@ -129,7 +140,12 @@ class ModelFile:
     def integer(self, key: str, default: Default | _Required = REQUIRED, minimum: int = 1) -> int | Default:
         if (key := self._key(key)) not in self.metadata:
             return self._absent(key, default)
-        if type(value := self.metadata[key]) is not int or value < minimum:
+        value = self.metadata[key]
+        if key.endswith(_BY_LAYER) and isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+            if len(sizes := np.unique(value[value != 0])) > 1:
+                raise file_error(self.path, f"has a {key!r} that differs between layers, which is not supported")
+            value = int(sizes.sum())
+        if type(value) is not int or value < minimum:
             raise self._wrong(key, f"an integer of at least {minimum}")
         return value
 
@@ -155,6 +171,11 @@ class ModelFile:
             raise self._wrong(key, "text")
         return value
 
+    def flag(self, key: str, default: bool) -> bool:
+        if not isinstance(value := self.metadata.get(key := self._key(key), default), bool):
+            raise self._wrong(key, "true or false")
+        return value
+
     def integers(self, key: str, length: int | None = None) -> list[int] | None:
         """Returns the key's array of non-negative integers, or None if it is absent. Booleans count as 0 and 1."""
         if (key := self._key(key)) not in self.metadata:
@@ -177,7 +198,8 @@ class ModelFile:
         self.close()
 
     def _key(self, key: str) -> str:
-        return key.replace("{arch}", self.architecture)
+        self.keys_read.add(key := key.replace("{arch}", self.architecture))
+        return key
 
     def _absent(self, key: str, default: Default | _Required) -> Default:
         if isinstance(default, _Required):

@@ -3,19 +3,16 @@
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 
 from strata_core.util.errors import InputError, ModelFileError
-from strata_core.weights.shards import SHARD_NAME
+from strata_core.weights import file_names
+from strata_core.weights.file_names import NO_TABLE_PREFIX, QUANT, SHARD_NAME
 
 MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 _HUB_NAME = re.compile(rf"({MODEL_ID.pattern})(?::([\w.-]+))?", re.ASCII)
-_PREFERRED = ("Q4_K_M", "Q8_0")  # llama.cpp's order
-# Vision towers, importance matrices and draft heads lie beside a model, with quants in their names too.
-_COMPANION = re.compile(r"mmproj|^(mtp|eagle3|dflash|dspark)-|(^|[-._])imatrix\.gguf$", re.IGNORECASE)
-_QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q[0-9]\w*|b?f16|f32|mxfp4\w*)(?=[.-])", re.IGNORECASE | re.ASCII)
 _LISTING_SECONDS = 10
 
 Models = dict[str, list[str]]  # a model's file name without its shard number -> its files in the repository, in order
@@ -45,7 +42,7 @@ def resolve_model(name: str) -> Path:
     if not (chosen := _choice(models, quant)):
         raise ModelFileError(f"{repository!r} on Hugging Face {_lack(models, quant, files)}")
     logging.getLogger("strata").info(f"using {chosen[0]} from {repository}")
-    return _download(repository, commit, chosen)
+    return _download(repository, commit, chosen + _table(chosen[0], files))
 
 
 def _listing(repository: str) -> tuple[str | None, list[str]]:
@@ -82,32 +79,33 @@ def _cached(repository: str, quant: str | None) -> Path | None:
     return Path(chosen[0]) if chosen else None
 
 
-def _models(files: Iterable[str]) -> Models:
+def _models(files: Iterable[str], is_wanted: Callable[[str], bool] = file_names.is_model) -> Models:
     """Groups a repository's GGUF files by model, and leaves out the models that lack a shard."""
     groups: dict[tuple[str, int], list[str]] = {}
     for file in sorted(files):
-        if file.endswith(".gguf") and not _COMPANION.search(PurePosixPath(file).name):
+        if is_wanted(file):
             shard = SHARD_NAME.fullmatch(file)
             groups.setdefault((f"{shard[1]}.gguf", int(shard[3])) if shard else (file, 1), []).append(file)
     return {name: shards for (name, count), shards in groups.items() if len(shards) == count}
 
 
 def _choice(models: Models, quant: str | None) -> list[str] | None:
-    """Returns the files of the model that matches `quant`, or else the preferred quants.
+    """Returns the files of the model that matches `quant`, or with none named, of the one that is preferred."""
+    name = file_names.with_quant(models, quant) if quant else next(iter(file_names.by_preference(models)), None)
+    return models[name] if name else None
 
-    A quant must be a whole word of the name, so F16 is not BF16. The shortest name wins, so Q4_K_M is not UD-Q4_K_M.
-    """
-    for wanted in (quant,) if quant else _PREFERRED:
-        word = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9_])", re.IGNORECASE)
-        if names := list(filter(word.search, models)):
-            return models[min(names, key=lambda name: (len(name), name))]
-    return models[min(models)] if models and not quant else None
+
+def _table(model: str, files: list[str]) -> list[str]:
+    """Returns the files of a model's n-gram table, if the repository keeps that apart."""
+    marked = [file for file in files if PurePosixPath(file).name.startswith(NO_TABLE_PREFIX)]
+    tables = _models(files, file_names.is_table)
+    return tables[file_names.tables_for(model, tables)[0]] if tables and (model in marked or not marked) else []
 
 
 def _lack(models: Models, quant: str | None, files: list[str]) -> str:
     if not models:
         return "has no whole GGUF model" + ("; make one with `strata convert`" if "config.json" in files else "")
-    offered = sorted({(_QUANT.findall(name) or [PurePosixPath(name).name])[-1] for name in models})
+    offered = sorted({(QUANT.findall(name) or [PurePosixPath(name).name])[-1] for name in models})
     return f"has no {quant} model; it has {', '.join(offered)!r:.600}"
 
 

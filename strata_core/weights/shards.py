@@ -1,20 +1,22 @@
 """Finds the files of a model and maps them. Shards are named like `model-00002-of-00005.gguf`."""
 
+import logging
 import mmap
 import os
-import re
 import stat
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.util.errors import file_error
 from strata_core.util.sizes import round_up
+from strata_core.weights.file_names import SHARD_NAME, is_model, tables_for
 from strata_core.weights.gguf_header import Header, parse_header
 
-SHARD_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
 LOOKUP_TABLE = "per_layer_token_embd.weight"  # tens of gigabytes, of which a token needs a few rows
 
 
@@ -95,6 +97,19 @@ def open_shards(path: Path) -> list[tuple[Shard, Header]]:
     return shards
 
 
+def open_table(model: Path, metadata: Mapping[str, Any]) -> list[tuple[Shard, Header]]:
+    """Opens the file with a model's n-gram table, in the model's folder or the one above. There may be none."""
+    keys = [key for key in metadata if key == "general.architecture" or ".ple." in key]
+    for folder in model.absolute().parents[:2]:
+        for name in tables_for(model.name, (path.name for path in folder.glob("*.gguf"))):
+            shards = open_shards(folder / name)
+            theirs, tensors = shards[0][1].metadata, [record.name for _, header in shards for record in header.tensors]
+            if tensors == [LOOKUP_TABLE] and all(np.array_equal(theirs[k], metadata[k]) for k in keys if k in theirs):
+                logging.getLogger("strata").info(f"using the n-gram table in {str(folder / name)!r}")
+                return shards
+    return []
+
+
 def _ending(number: int, count: int) -> str:
     return f"-{number:05}-of-{count:05}.gguf"
 
@@ -124,7 +139,7 @@ def _model_in(folder: Path) -> Path:
         raise file_error(folder, f"cannot be read: {error.strerror}") from None
     models: dict[str, str] = {}
     for name in names:
-        if name.endswith(".gguf") and not name.startswith((".", "mmproj")):  # temporary files, and vision towers
+        if is_model(name):
             models.setdefault(SHARD_NAME.sub(r"\1-of-\3", name), name)
     if not models:
         advice = "; make one with `strata convert`" if "config.json" in names else ""

@@ -22,6 +22,8 @@ from support.routing import Oracle, position_errors, recorded_routing
 
 ARCHITECTURES = ["qwen3moe", "gpt-oss", "qwen35moe", "qwen4exp"]
 RECURRENT = ARCHITECTURES[2:]
+MORE_ARCHITECTURES = ["qwen3next", "glm4moe", "minimax-m2"]  # with no cache or state that the others lack
+DENSE = ["qwen3", "qwen35"]
 PAST_THE_BUDGET = 43  # the first position at which the indexer leaves a group out; gpt-oss's window is shorter
 WORST = 6e-3  # the relative error of any position, with F32 weights
 # Here Transformers' own logits move up to 14 times as far as at the median position when the weights are perturbed.
@@ -63,7 +65,7 @@ def generated(model, prompt, count, **sampling):
     return list(engine_of(model).continuation(prompt, count, Sampling(**sampling), frozenset()))
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", ARCHITECTURES + MORE_ARCHITECTURES)
 @pytest.mark.any_width
 def test_a_prompt_its_chunks_and_single_tokens_all_match(backend_name, folder, profile, name):
     ids, _ = oracle(folder, name)
@@ -74,6 +76,15 @@ def test_a_prompt_its_chunks_and_single_tokens_all_match(backend_name, folder, p
     with strata.load(folder / f"{name}-F32.gguf", backend_name, "50%", 200, prefill=17) as model:
         assert np.array_equal(model.logits(ids), whole)
         assert np.array_equal(decoded(model, ids, 7), single)
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_a_dense_models_prompt_and_single_tokens_match(backend_name, folder, name):
+    ids, expected = oracle(folder, name)
+    with strata.load(folder / f"{name}-F32.gguf", backend_name, max_context=len(ids)) as model:
+        for logits in model.logits(ids), decoded(model, ids, 1):
+            errors = position_errors(logits, expected)
+            assert np.median(errors) < 2e-3 and errors.max() < WORST
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -87,7 +98,7 @@ def test_a_fault_at_every_fourth_position_is_caught(folder, profile, name):
         check(name, logits, recorded_routing(profile), median=2e-3, worst=WORST)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES[1:])
+@pytest.mark.parametrize("name", ARCHITECTURES[1:] + MORE_ARCHITECTURES)
 def test_quantised_weights_on_tiles(tiles, backend_name, folder, profile, name):
     """The oracle has the weights before they were rounded, which is most of the error."""
     ids, _ = oracle(folder, name)
@@ -244,7 +255,7 @@ def test_a_gated_residual_opens_from_merged_tensors(folder):
         assert all(map(np.array_equal, opened.read(state), made.read(state)))
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES[1:])
+@pytest.mark.parametrize("name", ARCHITECTURES[1:] + MORE_ARCHITECTURES)
 def test_damaged_metadata_is_refused_or_harmless(folder, name):
     refused = 0
     for key in [key for key in ModelFile(folder / f"{name}-F32.gguf").metadata if key.startswith(name)]:
@@ -260,10 +271,11 @@ def test_damaged_metadata_is_refused_or_harmless(folder, name):
     assert refused > 80
 
 
-def test_layers_that_draft_are_passed_over(folder):
+def test_only_layers_that_have_an_mtp_heads_tensors_are_passed_over(folder):
+    assert list(read_network(ModelFile(folder / "mtp-F32.gguf")).experts.layers) == [0, 1, 2, 3]
     file = ModelFile(folder / "qwen35moe-F32.gguf")
     file.metadata["qwen35moe.nextn_predict_layers"] = 1
-    assert list(read_network(file).experts.layers) == [0, 1, 2]
+    assert list(read_network(file).experts.layers) == [0, 1, 2, 3]
 
 
 def test_an_indexer_and_an_mtp_head_grow_past_the_first_pages(backend_name, folder, monkeypatch):

@@ -4,6 +4,7 @@ usage: make_oracles.py LLAMA_SOURCE FOLDER. It runs in a process of its own, as 
 """
 
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -60,6 +61,30 @@ MODELS = {
         "GptOss",
         SHARED | {"num_hidden_layers": 2, "num_local_experts": 8, "intermediate_size": 32, "sliding_window": 37},
     ),
+    "qwen3": ("Qwen3", DENSE | {"tie_word_embeddings": True}),
+    "qwen35": (
+        "Qwen3_5",
+        {key: value for key, value in HYBRID.items() if not re.search("expert|moe", key)} | {"intermediate_size": 96},
+    ),
+    "qwen3next": ("Qwen3Next", HYBRID | {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.25}}),
+    "glm4moe": (
+        "Glm4Moe",
+        SHARED
+        | {"num_hidden_layers": 3, "intermediate_size": 96, "attention_bias": True, "use_qk_norm": True}
+        | {"n_routed_experts": 12, "moe_intermediate_size": 32, "n_shared_experts": 2, "num_experts_per_tok": 3}
+        | {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5},
+    ),
+    "minimax-m2": (
+        "MiniMaxM2",
+        SHARED
+        | {
+            "num_hidden_layers": 2,
+            "num_local_experts": 8,
+            "intermediate_size": 32,
+            "rotary_dim": 32,
+            "bos_token_id": 1,
+        },
+    ),
     "qwen35moe": ("Qwen3_5Moe", HYBRID),
     "qwen4exp": (
         "Qwen4Exp",
@@ -81,6 +106,7 @@ MODELS = {
         },
     ),
 }
+SIGMOID = "glm4moe", "minimax-m2"
 
 
 def seeded_model(family, options, seed=0):
@@ -101,6 +127,9 @@ def seeded_model(family, options, seed=0):
             # A tied embedding is scaled as the head that it also is, or each token would only predict itself.
             is_table = "embed" in name and not options.get("tie_word_embeddings")
             parameter.normal_(0, 1 if is_table else inputs**-0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.1)
     return model
 
 
@@ -110,9 +139,12 @@ def routed_logits(name, routing, ids=IDS):
 
     router_logits = []
 
-    def choose(scores, k, dim):
+    def choose(scores, k, dim, sorted=True, usual=torch.topk):
+        if k != routing.shape[-1]:  # a choice of groups
+            return usual(scores, k, dim)
         chosen = torch.tensor(routing[len(router_logits)])
-        logits = scores if name == "gpt-oss" else scores.log()  # the others rank probabilities
+        # Routers rank logits, or probabilities, or biased sigmoids that are -inf outside the best groups.
+        logits = scores.clamp(min=-1) if name in SIGMOID else scores if name == "gpt-oss" else scores.log()
         router_logits.append((logits - logits.mean(dim, keepdim=True)).numpy())
         return scores.gather(dim, chosen), chosen
 

@@ -1,0 +1,33 @@
+"""The dense Qwen3.5 and 3.6 models: gated DeltaNet in most layers, and gated attention in the rest."""
+
+from strata_core import nn
+from strata_core.models.base import Layer, Model
+from strata_core.nn import Step, Tensor, Weights
+
+
+class Qwen35Layer:
+    def __init__(self, weights: Weights, attention: Layer) -> None:
+        self.attention_norm = nn.RMSNorm(weights, "attn_norm")
+        self.attention = attention
+        self.ffn_norm = nn.RMSNorm(weights, "post_attention_norm")
+        self.mlp = nn.MLP(weights, weights.file.integer("{arch}.feed_forward_length"))
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), step)
+        return x + self.mlp(self.ffn_norm(x), step)
+
+
+class Qwen35(Model):
+    def __init__(self, weights: Weights) -> None:
+        config, recurrent = nn.AttentionConfig.read(weights), nn.recurrent_layers(weights)
+        rope = nn.RoPE(weights.file, config.head_size)
+
+        def attention(block: Weights) -> Layer:
+            if block.layer in recurrent:
+                return nn.DeltaNet(block)
+            return nn.Attention(block, config, rope, qk_norm=True, gated=True)
+
+        self.embedding = nn.Embedding(weights)
+        self.layers = [Qwen35Layer(block, attention(block)) for block in weights.blocks()]
+        self.norm = nn.RMSNorm(weights, "output_norm")
+        self.head = nn.output_head(weights)
