@@ -175,8 +175,8 @@ def test_reasoning_and_its_settings_reach_the_template():
     [
         ("Qwen-Qwen2.5-7B-Instruct", "hermes"),
         ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "qwen-xml"),
-        ("GLM-4.6", "plain"),
-        ("MiniMax-M2", "plain"),
+        ("GLM-4.6", "glm"),
+        ("MiniMax-M2", "minimax"),
         ("unsloth-Apriel-1.5", "plain"),
     ],
 )

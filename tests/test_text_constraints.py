@@ -7,7 +7,7 @@ from strata_core.engine.sampler import Sampler, Sampling
 from strata_core.text.conversation import Conversation, Message, Reasoning, Text, Tool, ToolCall
 from strata_core.util.errors import ParameterError, StrataError
 from support.oracles import import_oracle
-from support.scripted import CALLS, FAMILIES, Speaker, parsed, scripted_template
+from support.scripted import CALLS, FAMILIES, OPENS_REASONING, Speaker, parsed, scripted_template
 
 WIDTH = 333  # of the logits, which is more than the tokenizer's
 ASK = Message("user", "Hi")
@@ -46,7 +46,7 @@ def reply(family, script, messages=(ASK,), **fields):
     while (token := sampler.pick(model.logits(WIDTH), [])) not in tokenizer.stop_ids:
         model.accept(token)
         tokens.append(token)
-        assert len(tokens) < 2000, tokenizer.decode(tokens)
+        assert len(tokens) < 6000, tokenizer.decode(tokens)
     return parsed(prompt.parser(), tokens)
 
 
@@ -54,7 +54,7 @@ def thought(family, reasoning):
     """Returns a reply up to where its answer starts."""
     if family == "gpt-oss":
         return ANALYSIS + reasoning + FINAL
-    return f"{'<think>' * (family != 'qwen3.5')}{reasoning}</think>"
+    return f"{'<think>' * (family not in OPENS_REASONING)}{reasoning}</think>"
 
 
 @pytest.mark.parametrize("family", FAMILIES)

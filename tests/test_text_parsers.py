@@ -5,7 +5,7 @@ import pytest
 
 from strata_core.text.conversation import Conversation, Message, Reasoning, Text, Tool, ToolCall
 from support.oracles import import_oracle
-from support.scripted import CALLS, FAMILIES, parsed, scripted_template
+from support.scripted import CALLS, FAMILIES, INVOKE, OPENS_REASONING, parsed, scripted_template
 
 ASK = Message("user", "Hi")
 PROPERTIES = {
@@ -45,6 +45,9 @@ def read(family, reply, messages=(ASK,), tools=(WEATHER,), **fields):
         ("qwen3-coder", XML.removeprefix("<tool_call>\n"), [OSLO]),
         ("granite3", CALLS["granite3"].replace("|", ""), [OSLO]),
         ("granite4", "<think>Hm.</think>Hi", [Reasoning("Hm."), Text("Hi")]),
+        ("glm", CALLS["glm"].replace("\n", "") * 2, [OSLO, OSLO]),
+        ("glm", "A <tool_call> tag <tool_call>f</tool_call>", [Text("A <tool_call> tag"), ToolCall("f", "{}")]),
+        ("minimax", "Hm." + CALLS["minimax"].replace(INVOKE, 2 * INVOKE), [Reasoning("Hm."), OSLO, OSLO]),
         ("gpt-oss", f"{ANALYSIS}{FINAL}Hi", [Reasoning("Hm."), Text("Hi")]),
         ("gpt-oss", f"{ANALYSIS}<|channel|>fin", [Reasoning("Hm.")]),
         ("gpt-oss", "<|channel|>final Hi there", [Text("<|channel|>final Hi there")]),
@@ -61,14 +64,16 @@ def test_a_call_that_the_template_renders_is_read_back(family):
     arguments = {"city": city, "days": 3, "exact": False, "note": None, "hours": [1, {"a": "b"}]}
     call = ToolCall("weather", json.dumps(arguments, ensure_ascii=False))
     template, tokenizer = scripted_template(family)
+    reasoning = [Reasoning("Hm.")] if family == "minimax" else []  # without any, it drops the prompt's <think>
+    turn = [Message("assistant", reasoning="Hm." * len(reasoning), tool_calls=[call])]
+    turn += [Message("tool", "Rain")] * (family == "glm")  # whose turn ends only where the next starts
     before, after = (
-        template.prompt(Conversation(messages, [WEATHER]), tokenizer.size)
-        for messages in ([ASK], [ASK, Message("assistant", tool_calls=[call])])
+        template.prompt(Conversation(messages, [WEATHER]), tokenizer.size) for messages in ([ASK], [ASK, *turn])
     )
     reply = tokenizer.decode(after.ids).removeprefix(tokenizer.decode(before.ids))
     tokens = tokenizer.encode(reply)
     end = next(index for index, token in enumerate(tokens) if token in tokenizer.stop_ids)
-    assert parsed(before.parser(), tokens[:end]) == [call]
+    assert parsed(before.parser(), tokens[:end]) == [*reasoning, call]
 
 
 @pytest.mark.parametrize(("family", "model_type"), [("qwen3", "qwen3_moe"), ("qwen3.5", "qwen3_5_moe")])
@@ -106,7 +111,7 @@ def test_where_a_reply_is_cut_into_tokens_changes_nothing(family, separates):
         assert results[0] == results[1] == results[2], reply
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3-coder", "granite3", "gpt-oss"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3-coder", "granite3", "gpt-oss", "glm"])
 def test_a_call_that_is_cut_off_is_text(family):
     template, tokenizer = scripted_template(family)
     prompt, tokens = template.prompt(Conversation([ASK], [WEATHER]), tokenizer.size), tokenizer.encode(CALLS[family])
@@ -122,7 +127,7 @@ def test_a_call_that_no_client_could_read_is_text(arguments):
     assert read("qwen3", reply) == [Text(reply)]
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "qwen3.5"])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in OPENS_REASONING])
 def test_text_comes_back_as_the_tokenizer_shows_it(family):
     _, tokenizer = scripted_template(family)
     assert read(family, " \n a <b <tool_ \n") == [Text(" \n a <b <tool_ \n")]

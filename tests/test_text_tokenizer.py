@@ -9,6 +9,8 @@ from huggingface_hub import hf_hub_download
 
 from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.errors import InputError, ModelFileError
+from strata_core.weights.gguf_file import ModelFile
+from support.oracles import llama_source
 
 TEXTS = [
     "",
@@ -70,6 +72,48 @@ def test_any_ids_decode_and_stream_as_hugging_face_decodes(granite):
             assert "".join(streamed(ours, ids)) == reference.decode(ids, skip_special_tokens=True)
 
 
+def llama_vocabulary(name, **fields):
+    metadata = ModelFile(llama_source() / "models" / f"ggml-vocab-{name}.gguf").metadata
+    return Tokenizer(metadata | {f"tokenizer.ggml.{key}": value for key, value in fields.items()})
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "qwen35"])
+def test_llama_cpps_test_vectors(name):
+    """llama.cpp does not compose Qwen's text, as Hugging Face does, so that is turned off."""
+    tokenizer = llama_vocabulary(name, **{"normalizer.nfc": False})
+    stem = llama_source() / "models" / f"ggml-vocab-{name}.gguf"
+    texts = Path(f"{stem}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = Path(f"{stem}.out").read_text().splitlines()
+    assert len(texts) > 40
+    for text, line in zip(texts, lines, strict=True):
+        ids = tokenizer.encode(text, add_bos=False)
+        assert ids == list(map(int, line.split())), repr(text)
+        assert tokenizer.decode(ids) == text
+
+
+def test_sentencepiece_puts_a_space_before_each_run_of_text_unless_its_file_says_otherwise():
+    tokenizer, text = llama_vocabulary("llama-spm"), "Hello</s>Hello 🦙"
+    hello, llama = 15043, [29871, *(3 + byte for byte in "🦙".encode())]
+    assert tokenizer.encode(text) == [1, hello, 2, hello, *llama]
+    assert (tokenizer.decode(tokenizer.encode(text)), tokenizer.stop_ids) == ("<s>" + text, {2})
+    assert list(tokenizer.pieces([hello, 2, *llama])) == [" Hello", " ", "🦙"]
+    assert llama_vocabulary("llama-spm", add_space_prefix=False).encode(" Hello") == [1, hello]
+
+
+def test_a_file_that_names_no_pre_tokenizer_gets_a_warning(caplog):
+    tiny(pre="default")
+    assert not caplog.text
+    tiny()
+    assert "tokenizer.ggml.pre" in caplog.text
+
+
+def test_end_tokens_are_found_by_key_and_by_text_whatever_their_type():
+    added = [("<|file_sep|>", 3), ("[e~[", 4), ("<|eot_id|>", 1), ("</s>", 1), ("[PAD]", 5), ("<a>", 3), ("<b>", 3)]
+    tokenizer = tiny(added, fim_pad_token_id=267, eos_token_ids=np.array([268]))
+    assert tokenizer.stop_ids == {262, 263, 264, 267, 268}
+    assert tokenizer.encode("<|eot_id|>") == [264]
+
+
 def test_stream_holds_back_part_of_a_character():
     tokenizer = tiny()
     ids = tokenizer.encode("🦙")
@@ -83,6 +127,8 @@ def test_stream_holds_back_part_of_a_character():
         ("gpt-2", "aB1234", ["aB", "1234"]),
         ("llama-bpe", "aB1234xyz", ["aB", "123", "4", "xyz"]),
         ("gpt-4o", "aB1234", ["a", "B", "123", "4"]),
+        ("glm4", "aB1234xyz", ["aB", "123", "4", "xyz"]),
+        ("minimax-m2", "aB1234xyz", ["a", "B", "123", "4", "x", "y", "z"]),
         ("qwen2", "12xyz", ["1", "2", "x", "y", "z"]),
         ("refact", "  12", [" ", " ", "12"]),
         ("starcoder", "  12", ["  ", "1", "2"]),
@@ -138,7 +184,13 @@ def test_channels_are_shown():
     [
         ({"model": "no_vocab"}, "token ids"),
         ({"model": "none"}, "token ids"),
-        ({"model": "llama"}, "'llama'"),
+        ({"model": "t5"}, "'t5'"),
+        ({"model": "llama"}, "scores"),
+        (
+            {"model": "llama", "tokens": ["a" * 513], "token_type": np.array([1]), "scores": np.zeros(1)},
+            "a piece of over",
+        ),
+        ({"eos_token_ids": np.array([1, 262])}, "eos_token_ids"),
         ({"model": np.arange(99)}, "not supported"),
         ({"pre": "new\x1b"}, "'new"),
         ({"tokens": []}, "empty"),

@@ -36,9 +36,12 @@ _GPT4O = "|".join(
 
 SPLITTINGS = {
     "default": Splitting((_GPT2,)),
+    "deepseek-r1-qwen": Splitting((_QWEN2,), composes=True),
+    "glm4": Splitting((_LLAMA3,), whole_words=True),
     "gpt-2": Splitting((_GPT2,)),
     "gpt-4o": Splitting((_GPT4O,), whole_words=True),
     "llama-bpe": Splitting((_LLAMA3,), whole_words=True, adds_bos=True),
+    "minimax-m2": Splitting((_GPT4O,)),
     "qwen2": Splitting((_QWEN2,), composes=True),
     "qwen35": Splitting((_QWEN35,), composes=True),
     # Granite's files carry this name. llama.cpp splits digits off first; granite's own tokenizer does not.

@@ -180,16 +180,15 @@ def test_a_dense_model_with_a_hadamard_transform_folded_in_is_refused(dense, tmp
         strata.load(rewritten(dense, tmp_path / "folded.gguf", {"prism.hadamard.version": 1}), "cpu")
 
 
-def test_a_sentencepiece_vocabulary_refuses_text_but_ids_work(mixtral, tmp_path, command, refusal):
-    sentencepiece = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.pre": "default", "tokenizer.ggml.merges": None}
-    path = rewritten(mixtral, tmp_path / "sentencepiece.gguf", sentencepiece)
+def test_an_unknown_vocabulary_refuses_text_but_ids_work(mixtral, tmp_path, command, refusal):
+    path = rewritten(mixtral, tmp_path / "unigram.gguf", {"tokenizer.ggml.model": "t5"})
     with strata.load(mixtral, "cpu", max_context=128) as model:
         logits, ids = model.logits(PROMPT), generated(model, [5, 6, 7], 12)
     with strata.load(path, "cpu", max_context=128) as model:
         assert np.array_equal(model.logits(PROMPT), logits)
-        with pytest.raises(strata.StrataError, match="tokenizer 'llama' is not supported"):
+        with pytest.raises(strata.StrataError, match="tokenizer 't5' is not supported"):
             model.tokenize("Hello")
-    assert "tokenizer 'llama' is not supported" in refusal("run", path, "-p", "Hello", *GREEDY)
+    assert "tokenizer 't5' is not supported" in refusal("run", path, "-p", "Hello", *GREEDY)
     assert re.findall(r"\d+", command("run", path, "--ids", "5,6,7", *GREEDY).out) == list(map(str, ids))
 
 

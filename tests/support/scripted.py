@@ -19,30 +19,36 @@ from strata_core.engine import generation
 from strata_core.engine.sampler import Sampler
 from strata_core.text.chat import ChatTemplate
 from strata_core.text.conversation import ToolCall
-from strata_core.text.tokenizer import CONTROL, NORMAL, USER_DEFINED, Tokenizer
+from strata_core.text.tokenizer import Tokenizer
+from strata_core.text.vocabulary import CONTROL, NORMAL, USER_DEFINED
 from support.oracles import llama_source
 from support.tiny_models import SPECIAL_TOKENS, vocabulary, write_model
 
 VOCABULARY = 320
-_END_OF_VALUE = b"\n</parameter>\n"
+_END_OF_VALUE = b"\n</parameter>\n</arg_value>"
 _QWEN = ["<|im_end|>", "<|im_start|>", "<|endoftext|>"]
 _GRANITE = ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>"]
+_GLM = ["<|observation|>", "<|user|>", "<|assistant|>", "<|system|>", "[gMASK]", "<sop>"]
 _HARMONY = [f"<|{word}|>" for word in ("return", "call", "start", "end", "channel", "message", "constrain")]
 _TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
 # The template's file, the control tokens (EOS first), and the user-defined tokens.
 FAMILIES = {
     "qwen3": ("Qwen-Qwen3-0.6B", _QWEN, _TAGS),
-    "qwen3.5": ("Qwen3.5-4B", _QWEN, _TAGS),  # Its prompt opens the reasoning.
+    "qwen3.5": ("Qwen3.5-4B", _QWEN, _TAGS),
     "qwen3-coder": ("Qwen3-Coder", _QWEN, _TAGS),
     "gpt-oss": ("openai-gpt-oss-120b", _HARMONY, []),
     "granite3": ("ibm-granite-granite-3.3-2B-Instruct", [*_GRANITE, "<|tool_call|>"], []),
     "granite4": ("ibm-granite-granite-4.0", _GRANITE + _TAGS, []),
+    "glm": ("GLM-4.6", _GLM, _TAGS + [f"<{end}arg_{part}>" for part in ("key", "value") for end in ("", "/")]),
+    "minimax": ("MiniMax-M2", ["[e~[", "]~b]", "]~!b["], [*_TAGS[:2], "<minimax:tool_call>", "</minimax:tool_call>"]),
 }
+OPENS_REASONING = "qwen3.5", "minimax"  # whose prompts end with <think>
 
 # A whole reply in which each family calls weather(city="Oslo").
 _JSON = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 _XML = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+INVOKE = '<invoke name="weather">\n<parameter name="city">Oslo</parameter>\n</invoke>\n'
 CALLS = {
     "qwen3": f"<tool_call>\n{_JSON}\n</tool_call>",
     "qwen3.5": f"\n</think>\n\n{_XML}",
@@ -50,6 +56,8 @@ CALLS = {
     "gpt-oss": '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Oslo"}',
     "granite3": f"<|tool_call|>[{_JSON}]",
     "granite4": f"<tool_call>\n{_JSON}\n</tool_call>",
+    "glm": "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>",
+    "minimax": f"\n</think>\n\n<minimax:tool_call>\n{INVOKE}</minimax:tool_call>",
 }
 
 

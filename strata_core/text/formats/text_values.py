@@ -1,4 +1,4 @@
-"""Arguments that a format writes as bare text on lines of their own: a string as it is, and anything else as JSON."""
+"""Arguments that a format writes as bare text: a string as it is, and anything else as JSON."""
 
 import re
 from typing import Any

@@ -1,0 +1,58 @@
+"""SentencePiece BPE vocabularies, as Llama 2, Mistral and Mixtral have. A GGUF file calls them "llama"."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from strata_core.text.vocabulary import BYTE, NORMAL, UNKNOWN, flag
+from strata_core.util.errors import ModelFileError
+
+SPACE = "\u2581"
+MAX_PIECE_CHARACTERS = 512  # SentencePiece's own limit; finding a piece's merges takes the square of its length
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class SentencePiece:
+    adds_bos = True
+
+    def __init__(self, metadata: Mapping[str, object], tokens: list[str], types: list[int]) -> None:
+        import tokenizers
+
+        scores = np.asarray(metadata.get("tokenizer.ggml.scores", ()))
+        if scores.shape != (len(tokens),) or scores.dtype.kind not in "fiu" or np.isnan(scores).any():
+            raise ModelFileError(f"tokenizer.ggml.scores must hold one number for each of the {len(tokens)} tokens")
+        typed = zip(tokens, scores.tolist(), types, strict=True)
+        merges = _merges({text: score for text, score, kind in typed if kind == NORMAL})
+        ids = dict(zip(tokens, range(len(tokens)), strict=True))
+        unknown = tokens[types.index(UNKNOWN) if UNKNOWN in types else 0]
+        self._bpe = tokenizers.models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        self.prefix = b" " if flag(metadata, "tokenizer.ggml.add_space_prefix", True) else b""
+        self.usual_ids: Mapping[str, int] = {"bos": 1, "eos": 2}
+
+    def encoder(self) -> Any:
+        import tokenizers
+        from tokenizers import normalizers
+
+        encoder = tokenizers.Tokenizer(self._bpe)
+        spaces = normalizers.Replace(" ", SPACE)
+        encoder.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), spaces]) if self.prefix else spaces
+        return encoder
+
+    def token_bytes(self, text: str, kind: int) -> bytes:
+        if kind == BYTE and (byte := _BYTE_PIECE.fullmatch(text)):
+            return bytes.fromhex(byte[1])
+        return text.replace(SPACE, " ").encode()
+
+
+def _merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+    """Returns ranked merges for pieces that have only scores. Any two may join if they make a piece, the best first."""
+    if max(map(len, scores), default=0) > MAX_PIECE_CHARACTERS:
+        raise ModelFileError(f"tokenizer.ggml.tokens holds a piece of over {MAX_PIECE_CHARACTERS} characters")
+    cuts = ((piece[:cut], piece[cut:]) for piece in scores for cut in range(1, len(piece)))
+    # On equal scores, as runs of spaces have, SentencePiece joins the leftmost pair. That one has grown the longest.
+    return sorted(
+        (pair for pair in cuts if pair[0] in scores and pair[1] in scores),
+        key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])),
+    )
