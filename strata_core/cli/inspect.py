@@ -9,6 +9,8 @@ from typing import Any
 from strata_core.cli import forecast, options
 from strata_core.cli.output import show, show_json, show_table
 from strata_core.models.architectures import read_network
+from strata_core.text.chat import TEMPLATE_KEY, has_chat_template
+from strata_core.text.formats import format_of
 from strata_core.util.errors import StrataError
 from strata_core.util.sizes import format_size
 from strata_core.weights.experts import ExpertSet, find_experts
@@ -36,6 +38,19 @@ def _describe_experts(experts: ExpertSet) -> dict[str, Any]:
     }
 
 
+def _describe_template(file: ModelFile) -> dict[str, Any] | None:
+    if not has_chat_template(file.metadata):
+        return None
+    format = format_of(source := file.metadata[TEMPLATE_KEY])
+    return {"tool_calls": format.name if format.has_tools else None, "reasoning": format.has_reasoning(source)}
+
+
+def _draft_head(file: ModelFile) -> str | None:
+    """Returns the path of the file that has the model's MTP head."""
+    heads = (tensor for name, tensor in file.tensors.items() if ".nextn." in name or name.startswith("mtp."))
+    return next((str(tensor.shard.path) for tensor in heads), None)
+
+
 def _describe(file: ModelFile) -> dict[str, Any]:
     tensors, by_type = file.tensors.values(), Counter[str]()
     for tensor in tensors:
@@ -50,8 +65,12 @@ def _describe(file: ModelFile) -> dict[str, Any]:
         experts = _describe_experts(find_experts(file))
     except StrataError as error:
         refusals["open_experts"] = str(error)
+    context = file.metadata.get(f"{file.architecture}.context_length")
     return {
         "architecture": file.architecture,
+        "context_length": context if type(context) is int else None,
+        "chat_template": _describe_template(file),
+        "draft_head": _draft_head(file),
         "shards": [str(shard.path) for shard in file.shards],
         "file_bytes": sum(shard.nbytes for shard in file.shards),
         "tensor_count": len(tensors),
@@ -67,6 +86,15 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     first, *others = report["shards"]
     yield "file", f"{first}, the first of {len(others) + 1} shards" if others else first
     yield "architecture", report["architecture"]
+    if report["context_length"]:
+        yield "context", f"{report['context_length']:,} tokens"
+    if template := report["chat_template"]:
+        calls = f"tool calls as {template['tool_calls']}" if template["tool_calls"] else "no known form of tool call"
+        yield "chat template", calls + (", with reasoning" if template["reasoning"] else "")
+    else:
+        yield "chat template", "none"
+    if report["draft_head"]:
+        yield "draft head", f"MTP, in {report['draft_head']}"
     size = format_size(report["file_bytes"])
     yield "size", f"{size}: {report['parameters']:,} weights in {report['tensor_count']:,} tensors"
     yield "types", ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in report["types"].items())

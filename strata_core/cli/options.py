@@ -1,10 +1,13 @@
 """The options that several commands share."""
 
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
 
 from strata_core.engine.context_plan import MAX_CONTEXT
 from strata_core.engine.engine import DRAFTS
+from strata_core.engine.file_sampling import file_sampling
 from strata_core.engine.request import KV_TYPES, Request, parse_request
 from strata_core.engine.sampler import Sampling
 from strata_core.runtime.registry import load_plugin
@@ -133,15 +136,23 @@ _SAMPLING = {
 
 
 def add_sampling(parser: ArgumentParser, title: str, defaults: Sampling) -> None:
-    group = parser.add_argument_group(title)
+    group = parser.add_argument_group(title, "Settings in the model's file replace these defaults.")
+    parser.set_defaults(default_sampling=defaults)
     for name, (kind, meaning) in _SAMPLING.items():
         flag, default = f"--{name.replace('_', '-')}", getattr(defaults, name)
-        group.add_argument(flag, type=kind, default=default, metavar="X", help=f"{meaning} (%(default)s)")
+        group.add_argument(flag, type=kind, metavar="X", help=f"{meaning} ({default})")
     group.add_argument("--seed", type=int, metavar="N", help="makes an answer repeatable")
 
 
-def sampling(arguments: Namespace) -> Sampling:
-    return Sampling(**{name: getattr(arguments, name) for name in (*_SAMPLING, "seed")})
+def sampling(arguments: Namespace, metadata: Mapping[str, Any]) -> Sampling:
+    """Takes each setting from its flag, or else from the model's file, or else from the command's defaults."""
+    given = {name: value for name in (*_SAMPLING, "seed") if (value := getattr(arguments, name)) is not None}
+    return replace(file_sampling(metadata, arguments.default_sampling), **given)
+
+
+def check_sampling(arguments: Namespace) -> None:
+    """Refuses a flag's value before the model is looked for, which may mean a long download."""
+    sampling(arguments, {})
 
 
 def vendor(arguments: Namespace) -> str | None:

@@ -42,10 +42,11 @@ def _tokenizer_if_any(pending: PendingModel) -> Tokenizer | None:
 
 
 def execute(arguments: Namespace) -> None:
-    sampling, limit = options.sampling(arguments), arguments.max_tokens
+    options.check_sampling(arguments)
     if _is_chat(arguments):
-        return Chat(PendingModel(arguments, arguments.draft), arguments, sampling).run()
-    text = prompt_text(arguments)
+        pending = PendingModel(arguments, arguments.draft)
+        return Chat(pending, arguments, options.sampling(arguments, pending.file.metadata)).run()
+    text, limit = prompt_text(arguments), arguments.max_tokens
     pending = PendingModel(arguments, arguments.draft)
     ids = checked_ids(arguments.ids if text is None else text_ids(arguments, pending, text), pending.network.vocabulary)
     tokenizer = _tokenizer_if_any(pending)
@@ -53,6 +54,6 @@ def execute(arguments: Namespace) -> None:
 
     with pending.load(arguments.max_context) as model:
         note_unread_input()
-        answer = Answer(model, tokenizer, ids, limit, sampling)
+        answer = Answer(model, tokenizer, ids, limit, options.sampling(arguments, pending.file.metadata))
         answer.stream(answer.tokens())
         answer.summarise()

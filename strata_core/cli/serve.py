@@ -108,17 +108,18 @@ def execute(arguments: Namespace) -> None:
     from strata_core.serve.worker import Worker
 
     key = _key(arguments)
-    defaults = Defaults(
-        options.sampling(arguments),
-        separates_reasoning=arguments.reasoning_format != "none",
-        reasoning_budget=arguments.reasoning_budget,
-        template_variables=arguments.chat_template_kwargs or {},
-    )
+    options.check_sampling(arguments)
     with listen(arguments.host, arguments.port) as listener:
         access = Access(key, arguments.host, is_loopback(listener), arguments.cors_origin or ())
         if key is None and not access.is_loopback:
             note(f"warning: anyone who can reach this machine can use the model: set {KEY_VARIABLE} to require a key")
         pending = PendingModel(arguments, arguments.draft)
+        defaults = Defaults(
+            options.sampling(arguments, pending.file.metadata),
+            separates_reasoning=arguments.reasoning_format != "none",
+            reasoning_budget=arguments.reasoning_budget,
+            template_variables=arguments.chat_template_kwargs or {},
+        )
         name = arguments.alias or pending.file.name
         template = _template(arguments, pending)
         with pending.load(arguments.max_context) as model:
