@@ -67,6 +67,7 @@ STRATA_DEVICE uint32_t watch_host(uint32_t* word) {
 struct Item {
   STRATA_DEVICE int thread() const { return threadIdx.x; }
   STRATA_DEVICE int threads() const { return blockDim.x; }
+  STRATA_DEVICE int subgroup() const { return threadIdx.x / kSubgroup; }
   STRATA_DEVICE int block_x() const { return blockIdx.x; }
   STRATA_DEVICE int block_y() const { return blockIdx.y; }
   STRATA_DEVICE int blocks_y() const { return gridDim.y; }

@@ -103,7 +103,8 @@ struct SumsByRow<TensorTiles<false>> {
   struct Scratch {};
 
   static STRATA_DEVICE int row(Item item, int i) { return uint32_t(item.thread()) % 32 / 4 + 8 * i; }
-  static STRATA_DEVICE int column(Item item, int i) { return uint32_t(item.thread()) % 4 * 2 + i / 2 * 8 + i % 2; }
+  static STRATA_DEVICE int first_column(Item item) { return uint32_t(item.thread()) % 4 * 2; }
+  static constexpr int column_offset(int i) { return i / 2 * 8 + i % 2; }
 
   static STRATA_DEVICE Values read(Item, const Tile::Sums& sums, Scratch&) {
     Values values;

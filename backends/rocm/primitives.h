@@ -76,6 +76,8 @@ STRATA_DEVICE uint32_t watch_host(uint32_t* word) {
 struct Item {
   STRATA_DEVICE int thread() const { return __builtin_amdgcn_workitem_id_x(); }
   STRATA_DEVICE int threads() const { return __builtin_amdgcn_workgroup_size_x(); }
+  // From a scalar register, a branch on it is known to be uniform, and costs no copies of vector registers.
+  STRATA_DEVICE int subgroup() const { return __builtin_amdgcn_readfirstlane(thread() / kSubgroup); }
   STRATA_DEVICE int block_x() const { return __builtin_amdgcn_workgroup_id_x(); }
   STRATA_DEVICE int block_y() const { return __builtin_amdgcn_workgroup_id_y(); }
   STRATA_DEVICE int blocks_y() const { return __ockl_get_num_groups(1); }

@@ -36,6 +36,7 @@ struct Tiles {
   }
 
   static STRATA_DEVICE Operand load_transposed(Item item, const uint16_t* tile, int stride) {
+    __builtin_amdgcn_sched_barrier(0);  // or the compiler would load so many tiles ahead that it spilt registers
     Operand x;
 #pragma unroll
     for (int i = 0; i < kDepths; ++i)

@@ -62,6 +62,7 @@ struct Item {
 
   STRATA_DEVICE int thread() const { return item.get_local_id(1); }
   STRATA_DEVICE int threads() const { return item.get_local_range(1); }
+  STRATA_DEVICE int subgroup() const { return thread() / kSubgroup; }
   STRATA_DEVICE int block_x() const { return item.get_group(1); }
   STRATA_DEVICE int block_y() const { return item.get_group(0); }
   STRATA_DEVICE int blocks_y() const { return item.get_group_range(0); }

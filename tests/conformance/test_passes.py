@@ -36,7 +36,7 @@ def logits(path, backend_name, cache="100%"):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_fusion_changes_only_the_rounding(backend_name, folder, monkeypatch, name):
     fused = logits(path := folder / f"{name}-F32.gguf", backend_name)
-    monkeypatch.setattr(arena, "fuse", lambda graph: graph.operations)
+    monkeypatch.setattr(arena, "fuse", lambda graph, _: graph.operations)
     assert position_errors(fused, logits(path, backend_name)).max() < 1e-3
 
 
@@ -44,8 +44,7 @@ def test_fusion_changes_only_the_rounding(backend_name, folder, monkeypatch, nam
 def test_sharing_the_arena_changes_no_bit(backend_name, folder, monkeypatch, name):
     def side_by_side(graph, operations):
         buffers = sorted(graph.scratch, key=arena._size)
-        offsets = dict(zip(buffers, accumulate(map(arena._size, buffers), initial=0), strict=False))
-        return {buffer: offsets[arena._owner(buffer)] for buffer in buffers}
+        return dict(zip(buffers, accumulate(map(arena._size, buffers), initial=0), strict=False))
 
     shared = logits(path := folder / f"{name}-F32.gguf", backend_name)
     monkeypatch.setattr(arena, "_lay_out", side_by_side)

@@ -72,7 +72,7 @@ struct FlashAttentionKernel {
                         slots == 1 ? latest.end : latest.end_of(split)};
 
     // What earlier steps stored can be on its way while the previous kernel still runs.
-    uint8_t* page = range.page(begin);
+    uint64_t page = range.page(begin);
     if (range.mask.groups || lesser(range.end, begin + kPositions) > *op.position) item.await_previous_kernel();
     const KeyCopy first_keys(item, range, begin, page, local.keys);
     const ValueCopy first_values(item, range, begin, page, local.values);
@@ -80,7 +80,7 @@ struct FlashAttentionKernel {
     load_queries(item, local, queries);
     first_keys.finish(), first_values.finish();
 
-    const int warp = item.thread() / kSubgroup, warp_origin = queries.origin + warp * Shape::kWarpQueries;
+    const int warp = item.subgroup(), warp_origin = queries.origin + warp * Shape::kWarpQueries;
     const bool has_queries = warp_origin < queries.last && warp_origin + Shape::kWarpQueries > queries.first;
     const auto partial_of = [&](int row) -> float* {
       const int query = warp_origin + row;
@@ -89,38 +89,35 @@ struct FlashAttentionKernel {
              split * (Shape::kValueSize + 4);
     };
 
-    OnlineSoftmax<Shape> softmax(item, local.scratch[warp]);
-    int split_end = latest.end_of(split);
-    // A tile's values are copied while its scores are computed, and the next keys while its values are weighted.
-    for (int start = begin; start < range.end; start += kPositions) {
-      typename OnlineSoftmax<Shape>::Scores scores;
-      item.await_staged();
-      item.barrier();
-      const ValueCopy values(item, range, start > begin ? start : range.end, page, local.values);
-      page = range.page(start + kPositions);
-      if (has_queries) softmax.score(scores, local.queries[warp * Shape::kWarpQueries], local.keys[0]);
-      values.finish();
+    for (int start = begin, number = split; start < range.end; ++number) {
+      OnlineSoftmax<Shape> softmax(item, local.scratch[warp]);
+      const int split_end = latest.end_of(number);
+      // A tile's values are copied while its scores are computed, and the next keys while its values are weighted.
+      for (; start < split_end; start += kPositions) {
+        typename OnlineSoftmax<Shape>::Scores scores;
+        item.await_staged();
+        item.barrier();
+        const ValueCopy values(item, range, start > begin ? start : range.end, page, local.values);
+        page = range.page(start + kPositions);
+        if (has_queries) softmax.score(scores, local.queries[warp * Shape::kWarpQueries], local.keys[0]);
+        values.finish();
 
-      item.await_staged();
-      item.barrier();
-      const KeyCopy keys(item, range, start + kPositions, page, local.keys);
-      if (has_queries) {
-        if (start < latest.begin || start + kPositions > earliest.end)
-          softmax.mask(scores, op.window && !range.mask.groups ? op.window : INT32_MAX, [&](int row) {
-            return earliest.end + gqa_ratio.quotient(greater(warp_origin + row, 0)) - first_token - start;
-          });
-        softmax.add(scores, local.values[0]);
+        item.await_staged();
+        item.barrier();
+        const KeyCopy keys(item, range, start + kPositions, page, local.keys);
+        if (has_queries) {
+          if (start < latest.begin || start + kPositions > earliest.end)
+            softmax.mask(scores, op.window && !range.mask.groups ? op.window : INT32_MAX, [&](int row) {
+              return earliest.end + gqa_ratio.quotient(greater(warp_origin + row, 0)) - first_token - start;
+            });
+          softmax.add(scores, local.values[0]);
+        }
+        keys.finish();
       }
-      keys.finish();
-
-      if (has_queries && start + kPositions >= split_end) {
-        if (split_end > (latest.first + split + 1) * latest.span)
-          softmax.template store<true>(partial_of);
-        else
-          softmax.template store<false>(partial_of);
-        softmax.clear();
-        split_end = lesser(split_end + latest.span, range.end);
-      }
+      if (has_queries && number > split)
+        softmax.template store<true>(partial_of);
+      else if (has_queries)
+        softmax.template store<false>(partial_of);
     }
     item.barrier();
   }

@@ -6,8 +6,7 @@
 
 namespace strata {
 
-// A warp takes `WarpTiles` tiles of 16 queries. With two, each load of a key or a value feeds twice the arithmetic;
-// that shape is for dense attention only.
+// A warp takes `WarpTiles` tiles of 16 queries. With two, each load of a key or a value feeds twice the arithmetic.
 template <int KeySize, int ValueSize, bool IsInt8, int WarpTiles = 1>
 struct FlashShape {
   using Tile = Tiles<false>;

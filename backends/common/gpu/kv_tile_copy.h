@@ -12,10 +12,8 @@ struct KvRange {
   AttentionMask mask;
   int kv_head, end;
 
-  // Returns the page of the tile at `start`. Sparse attention gathers its rows from many.
-  STRATA_DEVICE uint8_t* page(int start) const {
-    return start < end && !mask.groups ? page_of(kv, kv_head, start) : nullptr;
-  }
+  // Returns the page of the tile at `start`, or 0 for sparse attention, which gathers its rows from many.
+  STRATA_DEVICE uint64_t page(int start) const { return start < end && !mask.groups ? page_of(kv, kv_head, start) : 0; }
 };
 
 // The constructor starts the copy. It is complete after `finish`, Item::await_staged and a barrier. A device without
@@ -30,67 +28,71 @@ class KvTileCopy {
   using Row = uint16_t[kSize + 8];
 
  public:
-  STRATA_DEVICE KvTileCopy(Item item, const KvRange& range, int start, uint8_t* page, Row* tile)
-      : row_(uint32_t(item.thread()) / kRowThreads),
-        column_(uint32_t(item.thread()) % kRowThreads * kElements),
-        tile_(start < range.end && (kRowsAtOnce <= Shape::kPositions || row_ < Shape::kPositions) ? tile : nullptr) {
-    const int rows = range.end - start - row_;  // from this thread's first
-    if (tile_ && page) {
-      const KvRow first(page, kSize, Shape::kIsInt8, IsValues, start + row_);
-      const auto load_row = [&](int i) { load(item, i, first, i * kRowsAtOnce * kSize + column_); };
-      if (start + Shape::kPositions <= range.end)  // the usual case, which is compiled without a check for each row
-        load_rows(Shape::kPositions, load_row);
-      else
-        load_rows(rows, load_row);
-    } else if (tile_ && Shape::kWarpTiles == 1) {
-      load_rows(rows, [&](int i) {
-        const int position = range.mask.position(start + row_ + i * kRowsAtOnce);
-        uint8_t* const own_page = page_of(range.kv, range.kv_head, position);
-        load(item, i, KvRow(own_page, kSize, Shape::kIsInt8, IsValues, position), column_);
-      });
+  STRATA_DEVICE KvTileCopy(Item item, const KvRange& range, int start, uint64_t page, Row* tile) {
+    const uint32_t row = uint32_t(item.thread()) / kRowThreads;
+    const uint32_t column = uint32_t(item.thread()) % kRowThreads * kElements;
+    target_ = &tile[row][column];
+    if (start >= range.end || (kRowsAtOnce > Shape::kPositions && row >= Shape::kPositions)) return;
+    const int rows = range.end - start - row;  // from this thread's first
+
+    if (page && start + Shape::kPositions <= range.end) {  // the usual case: constant offsets from one address
+      const KvRow first(page, kSize, Shape::kIsInt8, IsValues, start + row);
+#pragma unroll
+      for (int i = 0; i < kRounds; ++i) held_[i] = load(item, i, first, i * kRowsAtOnce * kSize + column);
+      is_held_ = !Shape::kCopiesAsynchronously;
+      return;
+    }
+#pragma unroll(Shape::kWarpTiles == 1 && kStagesAsynchronously ? 4 : 1)
+    for (int i = 0; i < kRounds; ++i) {
+      if (i * kRowsAtOnce >= rows) {
+        store(i, {});  // a weight of zero would not cancel a stale NaN
+        continue;
+      }
+      const int index = start + row + i * kRowsAtOnce, position = page ? index : range.mask.position(index);
+      const uint64_t own_page = page ? page : page_of(range.kv, range.kv_head, position);
+      const Run run = load(item, i, KvRow(own_page, kSize, Shape::kIsInt8, IsValues, position), column);
+      if constexpr (!Shape::kCopiesAsynchronously) store(i, run);
     }
   }
 
   STRATA_DEVICE void finish() const {
-    if (!tile_) return;
+    if (!is_held_) return;
 #pragma unroll
-    for (int i = 0; i < kRounds; ++i) {
-      if constexpr (Shape::kIsInt8) {
-        target(i)[0] = dequantise_codes(held_[i][0], held_[i][1], from_half(scales_[i]));
-        target(i)[1] = dequantise_codes(held_[i][2], held_[i][3], from_half(scales_[i]));
-      } else if constexpr (!Shape::kCopiesAsynchronously) {
-        *target(i) = held_[i];
-      }
-    }
+    for (int i = 0; i < kRounds; ++i) store(i, held_[i]);
   }
 
  private:
-  STRATA_DEVICE Words<4>* target(int i) const { return &as<Words<4>>(&tile_[row_ + i * kRowsAtOnce][column_]); }
+  // 16 bytes of a row, and their scale if they are int8.
+  struct Run {
+    uint32_t words[4], scale;
+  };
 
-  STRATA_DEVICE void load(Item item, int i, KvRow source, uint32_t at) {
-    if constexpr (Shape::kCopiesAsynchronously)
-      item.stage(target(i), source.elements + kElementBytes * at);
-    else
-      held_[i] = as<Words<4>>(source.elements + kElementBytes * at);
-    if constexpr (Shape::kIsInt8) scales_[i] = source.scales[at / ops::kActivationBlock];
-  }
+  STRATA_DEVICE Words<4>* target(int i) const { return &as<Words<4>>(target_ + i * kRowsAtOnce * (kSize + 8)); }
 
-  // Rows past the end are zeroed, since a weight of zero would not cancel a stale NaN.
-  template <class LoadRow>
-  STRATA_DEVICE void load_rows(int rows, LoadRow load_row) {
-#pragma unroll
-    for (int i = 0; i < kRounds; ++i) {
-      if (i * kRowsAtOnce < rows)
-        load_row(i);
-      else
-        (Shape::kCopiesAsynchronously ? *target(i) : held_[i]) = {}, scales_[i] = 0;
+  // An asynchronous copy goes straight to its target, and returns nothing.
+  STRATA_DEVICE Run load(Item item, int i, KvRow source, uint32_t at) const {
+    if constexpr (Shape::kCopiesAsynchronously) {
+      item.stage(target(i), source.elements + 2 * at);
+      return {};
+    } else {
+      const auto words = as<Words<4>>(source.elements + kElementBytes * at);
+      return {{words[0], words[1], words[2], words[3]},
+              Shape::kIsInt8 ? source.scales[at / ops::kActivationBlock] : 0u};
     }
   }
 
-  uint32_t row_, column_;
-  Row* tile_;  // null if this thread has nothing to copy
-  Words<4> held_[kRounds];
-  uint32_t scales_[kRounds];
+  STRATA_DEVICE void store(int i, const Run& run) const {
+    if constexpr (Shape::kIsInt8) {
+      target(i)[0] = dequantise_codes(run.words[0], run.words[1], from_half(run.scale));
+      target(i)[1] = dequantise_codes(run.words[2], run.words[3], from_half(run.scale));
+    } else {
+      *target(i) = {{run.words[0], run.words[1], run.words[2], run.words[3]}};
+    }
+  }
+
+  uint16_t* target_;
+  Run held_[kRounds] = {};  // if it were left undefined, compilers would keep its registers round the whole loop
+  bool is_held_ = false;
 };
 
 }  // namespace strata

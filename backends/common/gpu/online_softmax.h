@@ -21,9 +21,7 @@ class OnlineSoftmax {
     typename Rows::Values tiles[kTiles][kPositionTiles];
   };
 
-  STRATA_DEVICE OnlineSoftmax(Item item, typename Rows::Scratch& scratch) : item_(item), scratch_(scratch) { clear(); }
-
-  STRATA_DEVICE void clear() {
+  STRATA_DEVICE OnlineSoftmax(Item item, typename Rows::Scratch& scratch) : item_(item), scratch_(scratch) {
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
 #pragma unroll
@@ -61,9 +59,9 @@ class OnlineSoftmax {
     for (int t = 0; t < kTiles; ++t)
 #pragma unroll
       for (int r = 0; r < Rows::kRows; ++r) {
-        const int last = end_of(16 * t + Rows::row(item_, r)) - 1;
-        for_each_score(scores, t, r, [&](float& score, int position) {
-          if (uint32_t(last - position) >= width) score = -__builtin_huge_valf();
+        const int last = end_of(16 * t + Rows::row(item_, r)) - 1 - Rows::first_column(item_);
+        for_each_score(scores, t, r, [&](float& score, int offset) {
+          if (uint32_t(last - offset) >= width) score = -__builtin_huge_valf();
         });
       }
   }
@@ -90,51 +88,64 @@ class OnlineSoftmax {
   // splits lies there, and this one is merged into it.
   template <bool Merges, class PartialOf>
   STRATA_DEVICE void store(PartialOf partial_of) {
-    struct alignas(4 * Rows::kAdjacent) Adjacent {
-      float at[Rows::kAdjacent];
-    };
 #pragma unroll
     for (int t = 0; t < kTiles; ++t)
 #pragma unroll
       for (int r = 0; r < Rows::kRows; ++r) {
         float* const partial = partial_of(16 * t + Rows::row(item_, r));
-        const bool has_earlier = Merges && partial;
-        const Quad earlier = has_earlier ? as<Quad>(partial + Shape::kValueSize) : Quad{{kLowestFloat}};
+        const Quad earlier = Merges && partial ? as<Quad>(partial + Shape::kValueSize) : Quad{{kLowestFloat}};
         const Merge merge(earlier.at[0], top_[t][r]);
         const float total = merge(earlier.at[1], sum_lanes(item_, total_[t][r], Rows::kRowLanes));
         item_.subgroup_barrier();  // every lane of the row has read `earlier`
-        if (partial && Rows::column(item_, 0) == 0) as<Quad>(partial + Shape::kValueSize) = {{merge.top, total}};
-
-        Adjacent values[kValueTiles][Rows::kColumns / Rows::kAdjacent] = {};
-        const auto for_each_place = [&](int v, auto visit) {
+        if (partial && Rows::first_column(item_) == 0) as<Quad>(partial + Shape::kValueSize) = {{merge.top, total}};
 #pragma unroll
-          for (int c = 0; c < Rows::kColumns; c += Rows::kAdjacent)
-            visit(values[v][c / Rows::kAdjacent], as<Adjacent>(partial + 16 * v + Rows::column(item_, c)));
-        };
-        if (has_earlier)
-#pragma unroll
-          for (int v = 0; v < kValueTiles; ++v)
-            for_each_place(v, [](Adjacent& value, Adjacent& place) { value = place; });
-#pragma unroll
-        for (int v = 0; v < kValueTiles; ++v) {
-          const auto own = Rows::read(item_, sums_[t][v], scratch_);
-#pragma unroll
-          for (int c = 0; c < Rows::kColumns; ++c) {
-            float& value = values[v][c / Rows::kAdjacent].at[c % Rows::kAdjacent];
-            value = Merges ? merge(value, own.at[r][c]) : own.at[r][c];
-          }
-          if (partial) for_each_place(v, [](Adjacent& value, Adjacent& place) { place = value; });
-        }
+        for (int first = 0; first < kValueTiles; first += kStoredTiles)
+          store_values<Merges>(t, r, first, merge, partial);
       }
   }
 
  private:
+  // Stores kStoredTiles tiles of a row. Their earlier values are all loaded first, so that the latencies overlap.
+  static constexpr int kStoredTiles = lesser(kValueTiles, Rows::kRows == 1 ? 2 : 8);
+  template <bool Merges>
+  STRATA_DEVICE void store_values(int t, int r, int first, Merge merge, float* partial) {
+    struct alignas(4 * Rows::kAdjacent) Adjacent {
+      float at[Rows::kAdjacent];
+    };
+    const auto place = [&](int v, int c) -> Adjacent& {
+      return as<Adjacent>(partial + Rows::first_column(item_) + (16 * (first + v) + Rows::column_offset(c)));
+    };
+    float earlier[kStoredTiles][Rows::kColumns] = {};
+    if (Merges && partial)
+#pragma unroll
+      for (int v = 0; v < kStoredTiles; ++v)
+#pragma unroll
+        for (int c = 0; c < Rows::kColumns; c += Rows::kAdjacent) {
+          const Adjacent loaded = place(v, c);
+#pragma unroll
+          for (int i = 0; i < Rows::kAdjacent; ++i) earlier[v][c + i] = loaded.at[i];
+        }
+#pragma unroll
+    for (int v = 0; v < kStoredTiles; ++v) {
+      const auto own = Rows::read(item_, sums_[t][first + v], scratch_);
+#pragma unroll
+      for (int c = 0; c < Rows::kColumns; c += Rows::kAdjacent) {
+        Adjacent values;
+#pragma unroll
+        for (int i = 0; i < Rows::kAdjacent; ++i)
+          values.at[i] = Merges ? merge(earlier[v][c + i], own.at[r][c + i]) : own.at[r][c + i];
+        if (partial) place(v, c) = values;
+      }
+    }
+  }
+
+  // Calls visit(score, offset) for this lane's part of a row. Offsets count from the lane's first column.
   template <class Visit>
   STRATA_DEVICE void for_each_score(Scores& scores, int t, int r, Visit visit) const {
 #pragma unroll
     for (int p = 0; p < kPositionTiles; ++p)
 #pragma unroll
-      for (int c = 0; c < Rows::kColumns; ++c) visit(scores.tiles[t][p].at[r][c], 16 * p + Rows::column(item_, c));
+      for (int c = 0; c < Rows::kColumns; ++c) visit(scores.tiles[t][p].at[r][c], 16 * p + Rows::column_offset(c));
   }
 
   // Raises each query's maximum to cover the new scores, and rescales what it has accumulated.

@@ -22,8 +22,9 @@ struct SumsByRow {
     float factors[16];
   };
 
-  static STRATA_DEVICE int row(Item item, int) { return item.thread() % kSubgroup / kRowLanes; }
-  static STRATA_DEVICE int column(Item item, int i) { return item.thread() % kRowLanes * kColumns + i; }
+  static STRATA_DEVICE int row(Item item, int) { return uint32_t(item.thread()) % kSubgroup / kRowLanes; }
+  static STRATA_DEVICE int first_column(Item item) { return uint32_t(item.thread()) % kRowLanes * kColumns; }
+  static constexpr int column_offset(int i) { return i; }  // from the lane's first
 
   static STRATA_DEVICE Values read(Item item, typename Tile::Sums& sums, Scratch& scratch) {
     item.subgroup_barrier();
@@ -31,7 +32,7 @@ struct SumsByRow {
     item.subgroup_barrier();
     Values values;
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) values.at[0][i] = scratch.sums[row(item, 0)][column(item, i)];
+    for (int i = 0; i < kColumns; ++i) values.at[0][i] = scratch.sums[row(item, 0)][first_column(item) + i];
     return values;
   }
 
@@ -40,7 +41,8 @@ struct SumsByRow {
     item.subgroup_barrier();
 #pragma unroll
     for (int i = 0; i < kColumns; i += 2)
-      as<uint32_t>(&scratch.halves[row(item, 0)][column(item, i)]) = to_halves(values.at[0][i], values.at[0][i + 1]);
+      as<uint32_t>(&scratch.halves[row(item, 0)][first_column(item) + i]) =
+          to_halves(values.at[0][i], values.at[0][i + 1]);
     item.subgroup_barrier();
     return Tile::load(item, scratch.halves[0], 16 + 8);
   }
@@ -50,7 +52,7 @@ struct SumsByRow {
   static STRATA_DEVICE void scale(Item item, typename Tile::Sums (&tiles)[Count], const float (&factors)[kRows],
                                   Scratch& scratch) {
     item.subgroup_barrier();
-    if (column(item, 0) == 0) scratch.factors[row(item, 0)] = factors[0];
+    if (first_column(item) == 0) scratch.factors[row(item, 0)] = factors[0];
     item.subgroup_barrier();
 #pragma unroll
     for (auto& tile : tiles) Tile::for_each(item, tile, [&](float& sum, int row, int) { sum *= scratch.factors[row]; });

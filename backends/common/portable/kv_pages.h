@@ -6,9 +6,9 @@
 
 namespace strata {
 
-// Returns the page that holds a position of a KV head.
-STRATA_DEVICE uint8_t* page_of(const ops::KvCache& kv, int kv_head, uint32_t position) {
-  return global_pointer(kv.pages[size_t(position / ops::kPageTokens) * kv.stride + kv_head]);
+// Returns the address of the page that holds a position of a KV head.
+STRATA_DEVICE uint64_t page_of(const ops::KvCache& kv, int kv_head, uint32_t position) {
+  return kv.pages[size_t(position / ops::kPageTokens) * kv.stride + kv_head];
 }
 
 // One key or one value. The rows of later positions in its page follow it, and so do their scales.
@@ -16,7 +16,8 @@ struct KvRow {
   uint8_t* elements;
   uint16_t* scales;  // of int8 elements
 
-  STRATA_DEVICE KvRow(uint8_t* page, int size, bool is_int8, bool is_value, uint32_t position) {
+  STRATA_DEVICE KvRow(uint64_t address, int size, bool is_int8, bool is_value, uint32_t position) {
+    uint8_t* const page = global_pointer(address);
     const uint32_t first = (is_value * ops::kPageTokens + position % ops::kPageTokens) * size;
     elements = page + (is_int8 ? first : 2 * first);
     scales = reinterpret_cast<uint16_t*>(page + 2 * ops::kPageTokens * size) + first / ops::kActivationBlock;

@@ -32,7 +32,7 @@ class KvTile {
       if constexpr (HasScales) scales_[p] = row.scales;
     }
     const int next = std::min(positions[0] + kKvTile, kv.capacity - 1);  // a prefetch does no harm if it has no page
-    to_next_tile_ = uintptr_t(page_of(kv, kv_head, next)) - uintptr_t(page_of(kv, kv_head, positions[0]));
+    to_next_tile_ = page_of(kv, kv_head, next) - page_of(kv, kv_head, positions[0]);
   }
 
   // Lanes past the head's end are zero.
