@@ -100,6 +100,25 @@ def test_with_no_quant_and_no_q4_k_m_it_is_q8_0_and_then_the_first(hub):
     assert resolve_model("owner/repo").name == "x-Q2_K.gguf"
 
 
+@pytest.mark.parametrize(
+    ("quants", "expected"),
+    [("BF16 MXFP4", "MXFP4"), ("BF16 Q8_0 UD-Q4_K_XL", "UD-Q4_K_XL"), ("BF16 F16 Q5_K_M", "Q5_K_M"), ("F16", "F16")],
+)
+def test_with_no_quant_4_bits_come_first_and_floats_last(hub, quants, expected):
+    hub.files = {f"m-{quant}.gguf": b"0" for quant in quants.split()}
+    assert resolve_model("owner/repo").name == f"m-{expected}.gguf"
+
+
+def test_a_models_table_is_fetched_with_it_and_its_mtp_head_on_request(hub):
+    table, head = "ple-m-Q8_0.gguf", "MTP/mtp-m-Q8_0.gguf"
+    hub.files = {n: n.encode() for n in ("no-ple-m-Q4_K_M.gguf", "m-Q8_0.gguf", "ple-m-BF16.gguf", table, head)}
+    resolve_model("owner/repo:Q8_0")
+    resolve_model("owner/repo")
+    assert hub.sent == ["m-Q8_0.gguf", "no-ple-m-Q4_K_M.gguf", table]
+    resolve_model("owner/repo", with_mtp=True)
+    assert hub.sent[3:] == [head]
+
+
 def test_shards_are_fetched_once_and_open_with_no_hub(hub, tmp_path):
     original = write_experts(tmp_path / "big-Q6_K.gguf", shards=3, experts=4)
     shards = {f"Q6_K/{path.name}": path.read_bytes() for path in sorted(tmp_path.glob("*.gguf"))}

@@ -38,6 +38,11 @@ def test_other_scalings_are_refused_by_name(tmp_path):
         read_rope(tmp_path, "yarn", {"scaling.attn_factor": 2.0})
 
 
+def test_yarn_without_its_original_length_takes_the_context_length_as_llama_cpp_does(tmp_path):
+    without = read_rope(tmp_path, "yarn", {"scaling.original_context_length": None})
+    np.testing.assert_array_equal(without.frequencies, read_rope(tmp_path, "yarn").frequencies)
+
+
 def test_the_older_key_for_a_linear_factor(tmp_path):
     older = read_rope(tmp_path, None, {"scaling.factor": None, "scale_linear": 4.0})
     np.testing.assert_array_equal(older.frequencies, read_rope(tmp_path, "linear").frequencies)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from strata_core.engine.context_plan import parse_context
 from strata_core.engine.engine import DRAFTS, Engine, checked_ids
+from strata_core.engine.file_sampling import file_sampling
 from strata_core.engine.generation import Generation, Prompter
 from strata_core.engine.request import parse_request
 from strata_core.engine.sampler import Sampling
@@ -16,7 +17,7 @@ from strata_core.engine.scores import ScoreLog, requested_log, scored
 from strata_core.engine.stops import StopFilter, checked_stops, control_stops
 from strata_core.experts.profiles.history import PathName, open_history
 from strata_core.experts.stats import CacheStats
-from strata_core.models.architectures import read_network
+from strata_core.models.architectures import chosen_draft, read_network
 from strata_core.runtime.registry import open_backend
 from strata_core.text.conversation import Json
 from strata_core.util.errors import InputError, quoted
@@ -107,7 +108,8 @@ class Model:
         engine = self._engine
         given = list(messages) if isinstance(messages, tuple) else messages
         request = ChatRequest.read({"messages": given, "stream": stream, **parameters})
-        generation = Generation(engine, Prompter(engine, engine.tokenizer, engine.template), request.query(Defaults()))
+        query = request.query(Defaults(file_sampling(engine.metadata, Defaults().sampling)))
+        generation = Generation(engine, Prompter(engine, engine.tokenizer, engine.template), query)
         reply = request.reply(Served(self._name, engine.tokenizer, generation.usage))
         return reply.events(generation.steps()) if stream else reply.collect(generation.steps())
 
@@ -140,6 +142,7 @@ def load(
     warm_from: PathName | None = None,
     expert_profile: PathName | None = None,
     draft: str = "off",
+    draft_model: PathName | None = None,
     kv: str = "f16",
 ) -> Model:
     """Open a GGUF model by its file, any of its shards, or their folder.
@@ -150,14 +153,15 @@ def load(
     `ssd_streaming` reads experts from the disk; None does so if they do not fit in RAM.
     `warm_from` is a profile to fill the cache from, and `expert_profile` is one to record.
     `draft` proposes tokens, to check several at a time: "lookup" from earlier text, and "mtp" by the file's MTP head.
-    The text stays the same.
+    The text stays the same. `draft_model` names a file with the head, if it is neither the model's nor beside it.
     `kv` as "int8" stores the KV cache in little more than half the memory, with some loss.
     """
     request = parse_request(expert_cache, prefill, ssd_streaming, host_cache, kv)
     context = parse_context(max_context)
     if not isinstance(draft, str) or draft not in DRAFTS:
         raise InputError(f"draft must be one of {', '.join(DRAFTS)}, not {quoted(draft)}")
+    draft = chosen_draft(draft, draft_model)
     with ModelFile(path) as file:
-        network, log = read_network(file, draft), requested_log()
+        network, log = read_network(file, draft, draft_model), requested_log()
         history = open_history(file, network.profiled_experts, warm_from, expert_profile)
         return Model(Engine(open_backend(backend, device), network, request, context, history, draft), file.name, log)

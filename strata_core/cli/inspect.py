@@ -8,7 +8,7 @@ from typing import Any
 
 from strata_core.cli import forecast, options
 from strata_core.cli.output import show, show_json, show_table
-from strata_core.models.architectures import read_network
+from strata_core.models.architectures import WITH_MTP, read_network
 from strata_core.text.chat import TEMPLATE_KEY, has_chat_template
 from strata_core.text.formats import format_of
 from strata_core.util.errors import StrataError
@@ -16,6 +16,7 @@ from strata_core.util.sizes import format_size
 from strata_core.weights.experts import ExpertSet, find_experts
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.hub import resolve_model
+from strata_core.weights.mtp_file import find_mtp_file, mtp_block
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -45,10 +46,9 @@ def _describe_template(file: ModelFile) -> dict[str, Any] | None:
     return {"tool_calls": format.name if format.has_tools else None, "reasoning": format.has_reasoning(source)}
 
 
-def _draft_head(file: ModelFile) -> str | None:
-    """Returns the path of the file that has the model's MTP head."""
-    heads = (tensor for name, tensor in file.tensors.items() if ".nextn." in name or name.startswith("mtp."))
-    return next((str(tensor.shard.path) for tensor in heads), None)
+def _describe_draft_head(file: ModelFile) -> dict[str, Any] | None:
+    head = file if mtp_block(file) is not None else find_mtp_file(file)
+    return None if head is None else {"file": str(head.path), "supported": file.architecture in WITH_MTP}
 
 
 def _describe(file: ModelFile) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def _describe(file: ModelFile) -> dict[str, Any]:
         "architecture": file.architecture,
         "context_length": context if type(context) is int else None,
         "chat_template": _describe_template(file),
-        "draft_head": _draft_head(file),
+        "draft_head": _describe_draft_head(file),
         "shards": [str(shard.path) for shard in file.shards],
         "file_bytes": sum(shard.nbytes for shard in file.shards),
         "tensor_count": len(tensors),
@@ -93,8 +93,11 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "chat template", calls + (", with reasoning" if template["reasoning"] else "")
     else:
         yield "chat template", "none"
-    if report["draft_head"]:
-        yield "draft head", f"MTP, in {report['draft_head']}"
+    if head := report["draft_head"]:
+        yield (
+            "draft head",
+            f"MTP, in {head['file']}" + ("" if head["supported"] else "; not used for this architecture"),
+        )
     size = format_size(report["file_bytes"])
     yield "size", f"{size}: {report['parameters']:,} weights in {report['tensor_count']:,} tensors"
     yield "types", ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in report["types"].items())

@@ -10,7 +10,7 @@ from strata_core.engine.engine import Engine
 from strata_core.experts.plan import plan_cache
 from strata_core.experts.profiles.history import open_history
 from strata_core.experts.profiles.recording import Recording
-from strata_core.models.architectures import read_network
+from strata_core.models.architectures import DraftModel, chosen_draft, read_network
 from strata_core.runtime.registry import open_backend
 from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.errors import InputError
@@ -24,13 +24,14 @@ _RAISE = "raise --max-context"
 class PendingModel:
     """A model that is checked and mapped, but not loaded. A command checks its input against it, then calls `load`."""
 
-    def __init__(self, arguments: Namespace, draft: str = "off") -> None:
+    def __init__(self, arguments: Namespace, draft: str = "off", draft_model: DraftModel = None) -> None:
         self._device, self._request = (arguments.backend, arguments.device), memory_request(arguments)
-        self._draft = draft
+        self._draft = chosen_draft(draft, draft_model)
         # An absent backend should not be found out only after a long download.
         self._backend = open_backend(*self._device) if arguments.model is None else None
-        self.file = ModelFile(default_model() if arguments.model is None else resolve_model(arguments.model))
-        self.network = read_network(self.file, draft)
+        with_mtp = draft == "mtp" and draft_model is None
+        self.file = ModelFile(default_model() if arguments.model is None else resolve_model(arguments.model, with_mtp))
+        self.network = read_network(self.file, self._draft, draft_model)
         self._history = open_history(
             self.file, self.network.profiled_experts, arguments.warm_from, arguments.expert_profile
         )

@@ -103,8 +103,9 @@ def add_draft(parser: ArgumentParser) -> None:
         type=word,
         choices=DRAFTS,
         default="off",
-        help="draft tokens by lookup in earlier text, or with the file's MTP head; the answer is the same",
+        help="draft tokens by lookup in earlier text, or with the model's MTP head; the answer is the same",
     )
+    parser.add_argument("--draft-model", metavar="FILE", help="draft with the MTP head in this GGUF file")
 
 
 def context(text: str) -> int | None:

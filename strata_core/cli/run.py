@@ -44,10 +44,10 @@ def _tokenizer_if_any(pending: PendingModel) -> Tokenizer | None:
 def execute(arguments: Namespace) -> None:
     options.check_sampling(arguments)
     if _is_chat(arguments):
-        pending = PendingModel(arguments, arguments.draft)
+        pending = PendingModel(arguments, arguments.draft, arguments.draft_model)
         return Chat(pending, arguments, options.sampling(arguments, pending.file.metadata)).run()
     text, limit = prompt_text(arguments), arguments.max_tokens
-    pending = PendingModel(arguments, arguments.draft)
+    pending = PendingModel(arguments, arguments.draft, arguments.draft_model)
     ids = checked_ids(arguments.ids if text is None else text_ids(arguments, pending, text), pending.network.vocabulary)
     tokenizer = _tokenizer_if_any(pending)
     require_answer_room(len(ids), limit, context_limit(pending.file, arguments.max_context), "prompt")

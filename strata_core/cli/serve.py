@@ -113,7 +113,7 @@ def execute(arguments: Namespace) -> None:
         access = Access(key, arguments.host, is_loopback(listener), arguments.cors_origin or ())
         if key is None and not access.is_loopback:
             note(f"warning: anyone who can reach this machine can use the model: set {KEY_VARIABLE} to require a key")
-        pending = PendingModel(arguments, arguments.draft)
+        pending = PendingModel(arguments, arguments.draft, arguments.draft_model)
         defaults = Defaults(
             options.sampling(arguments, pending.file.metadata),
             separates_reasoning=arguments.reasoning_format != "none",

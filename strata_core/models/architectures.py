@@ -1,7 +1,10 @@
 """The architectures that can be loaded, and the reading of a file as one of them."""
 
+import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from strata_core.models.base import Model
 from strata_core.models.glm4moe import Glm4Moe
@@ -20,6 +23,7 @@ from strata_core.nn import Weights
 from strata_core.util.errors import InputError, file_error
 from strata_core.weights.experts import ExpertSet, refuse_transformed_weights
 from strata_core.weights.gguf_file import ModelFile
+from strata_core.weights.mtp_file import find_mtp_file, join_mtp_file, mtp_block
 from strata_core.weights.types import QuantType
 
 ARCHITECTURES: dict[str, Callable[[Weights], Model]] = {
@@ -35,6 +39,12 @@ ARCHITECTURES: dict[str, Callable[[Weights], Model]] = {
     "qwen3next": Qwen3Next,
     "qwen4exp": Qwen4Exp,
 }
+WITH_MTP: dict[str, Callable[[Weights], Model]] = {
+    "qwen35": partial(Qwen35, with_mtp=True),
+    "qwen35moe": partial(Qwen35Moe, with_mtp=True),
+    "qwen4exp": partial(Qwen4Exp, with_mtp=True),
+}
+DraftModel = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
@@ -64,7 +74,14 @@ class Network:
         )
 
 
-def read_network(file: ModelFile, draft: str = "off") -> Network:
+def chosen_draft(draft: str, draft_model: DraftModel) -> str:
+    """Returns the way of drafting, which naming a draft model turns on."""
+    if draft_model is not None and draft == "lookup":
+        raise InputError("a draft model is an MTP head, so it cannot go with draft lookup")
+    return draft if draft_model is None else "mtp"
+
+
+def read_network(file: ModelFile, draft: str = "off", draft_model: DraftModel = None) -> Network:
     """Checks the whole file, and touches no device."""
     if file.architecture not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
@@ -73,15 +90,22 @@ def read_network(file: ModelFile, draft: str = "off") -> Network:
             file.path, f"has the architecture {file.architecture!r}; those supported are {known}. {other_way}"
         )
     refuse_transformed_weights(file)
+    if draft == "mtp":
+        _require_mtp_head(file, draft_model)
     weights = Weights(file)
-    if draft != "mtp":
-        model = ARCHITECTURES[file.architecture](weights)
-    elif file.architecture != "qwen4exp":
-        raise InputError(f"draft mtp is for qwen4exp models, and this is {file.architecture}: try lookup")
-    elif "nextn.eh_proj.weight" not in weights.block(weights.layers):
-        raise file_error(file.path, "has no MTP head to draft with: try lookup")
-    else:
-        model = Qwen4Exp(weights, with_mtp=True)
+    model = (WITH_MTP if draft == "mtp" else ARCHITECTURES)[file.architecture](weights)
     weights.refuse_unread()
     refuse_unread_keys(file)
     return Network(model, weights, weights.used_experts())
+
+
+def _require_mtp_head(file: ModelFile, draft_model: DraftModel) -> None:
+    """The head is the one that is named, or else the file's own, or else one from a file beside it."""
+    if file.architecture not in WITH_MTP:
+        raise InputError(f"draft mtp is for {', '.join(WITH_MTP)} models, and this is {file.architecture}: try lookup")
+    if draft_model is None and mtp_block(file) is not None:
+        return
+    if not (head := find_mtp_file(file) if draft_model is None else ModelFile(draft_model)):
+        raise file_error(file.path, "has no MTP head to draft with, and no mtp-*.gguf beside it fits: try lookup")
+    join_mtp_file(file, head)
+    logging.getLogger("strata").info(f"drafting with the MTP head in {str(head.path)!r}")

@@ -2,6 +2,7 @@
 
 from strata_core import nn
 from strata_core.models.base import Layer, Model
+from strata_core.models.qwen35_mtp import Qwen35Mtp
 from strata_core.nn import Step, Tensor, Weights
 
 
@@ -18,7 +19,9 @@ class Qwen35MoeLayer:
 
 
 class Qwen35Moe(Model):
-    def __init__(self, weights: Weights) -> None:
+    mtp: Qwen35Mtp | None
+
+    def __init__(self, weights: Weights, with_mtp: bool = False) -> None:
         config, recurrent = nn.AttentionConfig.read(weights), nn.recurrent_layers(weights)
         rope = nn.RoPE(weights.file, config.head_size)
 
@@ -31,3 +34,14 @@ class Qwen35Moe(Model):
         self.layers = [Qwen35MoeLayer(block, attention(block)) for block in weights.blocks()]
         self.norm = nn.RMSNorm(weights, "output_norm")
         self.head = nn.output_head(weights)
+        following = weights.block(weights.layers)
+        self.mtp = Qwen35Mtp(following, Qwen35MoeLayer(following, attention(following))) if with_mtp else None
+
+    def __call__(self, step: Step) -> Tensor:
+        x = embedded = self.embedding(step)
+        for layer in self.layers:
+            x = layer(x, step)
+        hidden = self.norm(x)
+        if self.mtp:
+            self.mtp.follow(embedded, hidden, step)
+        return hidden

@@ -11,7 +11,7 @@ class MtpInput:
     """Projects each token's embedding, with the model's last streams for the token before it, to the head's streams."""
 
     def __init__(self, weights: Weights) -> None:
-        self._count, hidden = weights.file.integer("{arch}.hyper_connection.count"), weights.hidden
+        self._count, hidden = weights.file.integer("{arch}.hyper_connection.count", 1), weights.hidden
         self.projection = Linear(weights.matrix("nextn.eh_proj", hidden, 2 * hidden))
         self._embedding_norm, self._epsilon = weights.vector("nextn.enorm.weight", hidden), weights.epsilon
         self._state_norm = weights.vector("nextn.hnorm.weight", self._count * hidden)

@@ -3,12 +3,12 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from strata_core.util.errors import InputError, ModelFileError
 from strata_core.weights import file_names
-from strata_core.weights.file_names import NO_TABLE_PREFIX, QUANT, SHARD_NAME
+from strata_core.weights.file_names import MTP_PREFIX, NO_TABLE_PREFIX, QUANT, SHARD_NAME, TABLE_PREFIX
 
 MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -18,8 +18,11 @@ _LISTING_SECONDS = 10
 Models = dict[str, list[str]]  # a model's file name without its shard number -> its files in the repository, in order
 
 
-def resolve_model(name: str) -> Path:
-    """Returns a model's path, after downloading it if need be. A missing path is left for its reader to refuse."""
+def resolve_model(name: str, with_mtp: bool = False) -> Path:
+    """Returns a model's path, after downloading it if need be. A missing path is left for its reader to refuse.
+
+    An n-gram table in a file of its own is downloaded too, and `with_mtp`, so is an MTP head.
+    """
     if not name:
         raise InputError("the model's name is empty")
     match = _HUB_NAME.fullmatch(name)
@@ -42,7 +45,10 @@ def resolve_model(name: str) -> Path:
     if not (chosen := _choice(models, quant)):
         raise ModelFileError(f"{repository!r} on Hugging Face {_lack(models, quant, files)}")
     logging.getLogger("strata").info(f"using {chosen[0]} from {repository}")
-    return _download(repository, commit, chosen + _table(chosen[0], files))
+    tableless = [file for file in files if PurePosixPath(file).name.startswith(NO_TABLE_PREFIX)]
+    table = _companion(chosen[0], files, TABLE_PREFIX) if chosen[0] in tableless or not tableless else []
+    head = _companion(chosen[0], files, MTP_PREFIX) if with_mtp else []
+    return _download(repository, commit, chosen + table + head)
 
 
 def _listing(repository: str) -> tuple[str | None, list[str]]:
@@ -79,13 +85,16 @@ def _cached(repository: str, quant: str | None) -> Path | None:
     return Path(chosen[0]) if chosen else None
 
 
-def _models(files: Iterable[str], is_wanted: Callable[[str], bool] = file_names.is_model) -> Models:
-    """Groups a repository's GGUF files by model, and leaves out the models that lack a shard."""
+def _models(files: Iterable[str]) -> Models:
+    return _grouped(filter(file_names.is_model, files))
+
+
+def _grouped(files: Iterable[str]) -> Models:
+    """Groups GGUF files with their other shards, and leaves out the groups that lack one."""
     groups: dict[tuple[str, int], list[str]] = {}
     for file in sorted(files):
-        if is_wanted(file):
-            shard = SHARD_NAME.fullmatch(file)
-            groups.setdefault((f"{shard[1]}.gguf", int(shard[3])) if shard else (file, 1), []).append(file)
+        shard = SHARD_NAME.fullmatch(file)
+        groups.setdefault((f"{shard[1]}.gguf", int(shard[3])) if shard else (file, 1), []).append(file)
     return {name: shards for (name, count), shards in groups.items() if len(shards) == count}
 
 
@@ -95,11 +104,10 @@ def _choice(models: Models, quant: str | None) -> list[str] | None:
     return models[name] if name else None
 
 
-def _table(model: str, files: list[str]) -> list[str]:
-    """Returns the files of a model's n-gram table, if the repository keeps that apart."""
-    marked = [file for file in files if PurePosixPath(file).name.startswith(NO_TABLE_PREFIX)]
-    tables = _models(files, file_names.is_table)
-    return tables[file_names.tables_for(model, tables)[0]] if tables and (model in marked or not marked) else []
+def _companion(model: str, files: list[str], prefix: str) -> list[str]:
+    """Returns the shards of the model's likeliest companion file of one kind, if the repository has any."""
+    groups = _grouped(file for file in files if file.endswith(".gguf"))
+    return next((groups[name] for name in file_names.companions(model, groups, prefix)), [])
 
 
 def _lack(models: Models, quant: str | None, files: list[str]) -> str:

@@ -41,7 +41,7 @@ def translated_metadata(architecture: str, metadata: dict[str, Any]) -> dict[str
         corrected = {"general.architecture": "gpt-oss", "tokenizer.ggml.pre": "gpt-4o"}
         return {"gpt-oss.rope.scaling.type": "yarn"} | renamed | corrected
     kv_heads = metadata.get(f"{architecture}.attention.head_count_kv")
-    if architecture in _RENAMED and isinstance(kv_heads, np.ndarray):
+    if architecture in _RENAMED and isinstance(kv_heads, np.ndarray) and not kv_heads.all():  # 0 marks a DeltaNet
         return {f"{architecture}.attention.recurrent_layers": kv_heads == 0} | metadata
     tokens, splitting = metadata.get("tokenizer.ggml.tokens"), str(metadata.get("tokenizer.ggml.pre", "default"))
     is_llama3 = isinstance(tokens, list) and tokens[_LLAMA3_END_OF_TURN : _LLAMA3_END_OF_TURN + 1] == ["<|eot_id|>"]

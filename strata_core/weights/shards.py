@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from strata_core.util.errors import file_error
 from strata_core.util.sizes import round_up
-from strata_core.weights.file_names import SHARD_NAME, is_model, tables_for
+from strata_core.weights.file_names import SHARD_NAME, TABLE_PREFIX, companions_beside, is_model
 from strata_core.weights.gguf_header import Header, parse_header
 
 LOOKUP_TABLE = "per_layer_token_embd.weight"  # tens of gigabytes, of which a token needs a few rows
@@ -98,15 +98,14 @@ def open_shards(path: Path) -> list[tuple[Shard, Header]]:
 
 
 def open_table(model: Path, metadata: Mapping[str, Any]) -> list[tuple[Shard, Header]]:
-    """Opens the file with a model's n-gram table, in the model's folder or the one above. There may be none."""
-    keys = [key for key in metadata if key == "general.architecture" or ".ple." in key]
-    for folder in model.absolute().parents[:2]:
-        for name in tables_for(model.name, (path.name for path in folder.glob("*.gguf"))):
-            shards = open_shards(folder / name)
-            theirs, tensors = shards[0][1].metadata, [record.name for _, header in shards for record in header.tensors]
-            if tensors == [LOOKUP_TABLE] and all(np.array_equal(theirs[k], metadata[k]) for k in keys if k in theirs):
-                logging.getLogger("strata").info(f"using the n-gram table in {str(folder / name)!r}")
-                return shards
+    """Opens the file that has just a model's n-gram table, and the same description of it. There may be none."""
+    keys = {key for key in metadata if key == "general.architecture" or ".ple." in key}
+    for path in companions_beside(model, TABLE_PREFIX):
+        shards = open_shards(path)
+        theirs, tensors = shards[0][1].metadata, [record.name for _, header in shards for record in header.tensors]
+        if tensors == [LOOKUP_TABLE] and all(np.array_equal(theirs[k], metadata[k]) for k in keys & theirs.keys()):
+            logging.getLogger("strata").info(f"using the n-gram table in {str(path)!r}")
+            return shards
     return []
 
 

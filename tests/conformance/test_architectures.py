@@ -186,9 +186,22 @@ def test_drafts_that_are_partly_wrong_change_no_token(backend_name, folder, monk
         assert 0 < engine_of(model).accepted < engine_of(model).drafted
 
 
-def test_the_mtp_heads_logits_match_after_a_prompt_a_rejection_and_its_own_drafts(backend_name, folder):
-    (ids, expected), rows, read = oracle(folder, "mtp"), [], 30
-    with strata.load(folder / "mtp-F32.gguf", backend_name, "50%", 100, prefill=17, draft="mtp") as model:
+@pytest.mark.parametrize(
+    ("name", "path", "head"),
+    [
+        ("mtp", "mtp-F32.gguf", None),
+        ("mtp", "apart", None),
+        ("qwen35moe-mtp", "qwen35moe-mtp-F32.gguf", None),
+        ("qwen35moe-mtp", "qwen35moe-F32.gguf", "qwen35moe-head.gguf"),
+        ("qwen35-mtp", "qwen35-mtp-F32.gguf", None),
+    ],
+)
+def test_the_mtp_heads_logits_match_after_a_prompt_a_rejection_and_its_own_drafts(
+    backend_name, folder, name, path, head
+):
+    (ids, expected), rows, read = oracle(folder, name), [], 30
+    drafting = {"draft_model": folder / head} if head else {"draft": "mtp"}
+    with strata.load(folder / path, backend_name, "50%", 100, prefill=17, **drafting) as model:
         (context := engine_of(model).emptied()).prefill(ids[:read])
         while read < 89:
             rows.append(context.draft(ids[read : read + 1]) - expected[read])
@@ -228,9 +241,26 @@ def test_an_mtp_draft_ends_when_its_chance_is_too_low():
     assert [len(MtpDrafter([9], context, 0).draft(most)) for most in (0, 2, 9)] == [0, 2, 7]
 
 
-def test_a_file_without_an_mtp_head_cannot_draft_by_one(folder):
-    with pytest.raises(ModelFileError, match="has no MTP head"):
-        strata.load(folder / "qwen4exp-F32.gguf", draft="mtp")
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
+def test_qwen35s_mtp_head_changes_no_token(backend_name, folder, settings, name):
+    prompt, path = oracle(folder, name)[0][:30], folder / f"{name}-F32.gguf"
+    with strata.load(path, backend_name, max_context=64) as model:
+        text = generated(model, prompt, 12, temperature=1, seed=1)
+    settings(DRAFT_CONFIDENCE=0)
+    with strata.load(path, backend_name, 12, 64, draft_model=folder / f"{name}-head.gguf", ssd_streaming=True) as model:
+        assert generated(model, prompt, 12, temperature=1, seed=1) == text
+        assert engine_of(model).drafted
+
+
+def test_a_missing_or_unfit_mtp_head_is_refused(folder):
+    with pytest.raises(ModelFileError, match="has no MTP head"):  # though another architecture's lies beside it
+        strata.load(folder / "qwen35moe-F32.gguf", draft="mtp")
+    with pytest.raises(ModelFileError, match="its architecture is 'qwen35'"):
+        strata.load(folder / "qwen35moe-F32.gguf", draft_model=folder / "qwen35-head.gguf")
+    with pytest.raises(ModelFileError, match="no head that follows 4 layers"):
+        strata.load(folder / "qwen35-F32.gguf", draft_model=folder / "qwen35-F32.gguf")
+    with pytest.raises(strata.StrataError, match="cannot go with draft lookup"):
+        strata.load(folder / "qwen35-F32.gguf", draft="lookup", draft_model=folder / "qwen35-head.gguf")
 
 
 def test_keys_and_values_in_8_bits(backend_name, folder, profile):

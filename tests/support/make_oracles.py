@@ -159,7 +159,6 @@ def add_drafting_block(model, options, checkpoint):
     Returns its logits after each of IDS, and after each of DRAFTED when it has been fed its own state for the last.
     """
     import torch
-    from safetensors.torch import load_file, save_file
 
     one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "ple_layer_ids": []}
     block, hidden = seeded_model("Qwen4Exp", options | one_layer, seed=1), options["hidden_size"]
@@ -184,15 +183,46 @@ def add_drafting_block(model, options, checkpoint):
             output, state = run(block, ids)
         before = torch.cat([before, state[-1:]])
 
+    save_drafting_block(block, own, checkpoint)
+    return model.lm_head(output).numpy()
+
+
+def add_qwen35_drafting_block(model, family, options, checkpoint):
+    """Does likewise for Qwen3.5, whose head reads the model's output after its last norm."""
+    import torch
+
+    block = seeded_model(family, options | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}, seed=1)
+    hidden = options["hidden_size"]
+    own = {"fc": torch.randn(hidden, 2 * hidden) / hidden**0.5}
+    own |= {f"pre_fc_norm_{name}": 0.3 * torch.randn(hidden) for name in ("embedding", "hidden")}
+
+    def normed(x, name):
+        return torch.nn.functional.rms_norm(x, [hidden], eps=1e-6) * (1 + own[f"pre_fc_norm_{name}"])
+
+    before = torch.cat([torch.zeros(1, hidden), model.model(torch.tensor(IDS)[None]).last_hidden_state[0, :-1]])
+    for count in range(len(DRAFTED) + 1):
+        embedded = model.model.embed_tokens(torch.tensor([*IDS, *DRAFTED[:count]]))
+        paired = torch.cat([normed(embedded, "embedding"), normed(before, "hidden")], dim=1)
+        output = block.model(inputs_embeds=(paired @ own["fc"].T)[None]).last_hidden_state[0]
+        before = torch.cat([before, output[-1:]])
+
+    save_drafting_block(block, own, checkpoint)
+    return model.lm_head(output).numpy()
+
+
+def save_drafting_block(block, own, checkpoint):
+    """Adds a one-layer model, and the head's `own` weights, to the checkpoint."""
+    from safetensors.torch import load_file, save_file
+
     block.save_pretrained(checkpoint / "block")
     saved = load_file(checkpoint / "block" / "model.safetensors")
     tensors = {f"mtp.{name}.weight": weight for name, weight in own.items()}
-    tensors |= {name.replace("model.", "mtp.", 1): saved[name] for name in saved if "layers" in name or "mixer" in name}
+    names = [name for name in saved if "embed_tokens" not in name and "lm_head" not in name]
+    tensors |= {re.sub(r"^model\.(language_model\.)?", "mtp.", name): saved[name] for name in names}
     save_file(load_file(checkpoint / "model.safetensors") | tensors, checkpoint / "with_block.safetensors")
     (checkpoint / "with_block.safetensors").replace(checkpoint / "model.safetensors")
     config = json.loads((checkpoint / "config.json").read_text())
     (checkpoint / "config.json").write_text(json.dumps(config | {"mtp_num_hidden_layers": 1}))
-    return model.lm_head(output).numpy()
 
 
 def set_no_vocabulary(conversion):
@@ -210,14 +240,15 @@ def set_decimal_vocabulary(conversion):
     writer.add_chat_template("{{ messages[-1].content }}")
 
 
-def convert(checkpoint, path, kind, drafts=False):
+def convert(checkpoint, path, kind, drafts=False, head_only=False, **options):
     import gguf
     from conversion import get_model_class
 
     converter = get_model_class(json.loads((checkpoint / "config.json").read_text())["architectures"][0])
     converter.set_vocab = set_decimal_vocabulary if converter.model_arch == gguf.MODEL_ARCH.LLAMA else set_no_vocabulary
     converter.no_mtp = not drafts
-    conversion = converter(checkpoint, gguf.LlamaFileType[kind], path, eager=True)
+    converter.mtp_only = head_only
+    conversion = converter(checkpoint, gguf.LlamaFileType[kind], path, eager=True, **options)
     if drafts:  # by the names that the converter knows, or llama.cpp would not take the file
         conversion.hparams["layer_types"] = HYBRID["layer_types"]
     conversion.write()
@@ -241,6 +272,19 @@ def main(llama, folder):
         (model := seeded_model(family, options)).save_pretrained(checkpoint := Path(temporary))
         np.savez(folder / "mtp.npz", ids=[*IDS, *DRAFTED], logits=add_drafting_block(model, options, checkpoint))
         convert(checkpoint, folder / "mtp-F32.gguf", "ALL_F32", drafts=True)
+        # The same model as three files.
+        (apart := folder / "apart").mkdir(exist_ok=True)
+        convert(checkpoint, apart / "mtp-Tiny-F32.gguf", "ALL_F32", drafts=True, head_only=True)
+        convert(checkpoint, apart / "no-ple-Tiny-F32.gguf", "ALL_F32", no_ple=True)
+        convert(checkpoint, apart / "ple-Tiny-F32.gguf", "ALL_F32", ple_only=True)
+
+    for name in "qwen35", "qwen35moe":
+        with tempfile.TemporaryDirectory() as temporary:
+            (model := seeded_model(*MODELS[name])).save_pretrained(checkpoint := Path(temporary))
+            logits = add_qwen35_drafting_block(model, *MODELS[name], checkpoint)
+            np.savez(folder / f"{name}-mtp.npz", ids=[*IDS, *DRAFTED], logits=logits)
+            convert(checkpoint, folder / f"{name}-mtp-F32.gguf", "ALL_F32", drafts=True)
+            convert(checkpoint, folder / f"{name}-head.gguf", "ALL_F32", drafts=True, head_only=True)
 
 
 if __name__ == "__main__":
