@@ -20,13 +20,13 @@ REFERENCE_MODEL = Path(__file__).parents[1] / "tests" / "support" / "reference_m
 Logits = NDArray[np.float32]
 
 
-def exact_logits(model: Path, ids: list[int], kept: Path | None) -> Logits:
+def exact_logits(model: Path, ids: list[int], rows: slice, kept: Path | None) -> Logits:
     if kept and kept.exists():
         with np.load(kept) as stored:
-            if stored["ids"].tolist() != ids:
+            if stored["ids"].tolist() != ids or len(stored["logits"]) != len(ids[rows]):
                 sys.exit(f"{str(kept)!r} was made from other tokens")
             return np.asarray(stored["logits"])
-    logits: Logits = runpy.run_path(str(REFERENCE_MODEL))["reference_logits"](model, ids, np.float32)
+    logits: Logits = runpy.run_path(str(REFERENCE_MODEL))["reference_logits"](model, ids, np.float32)[rows]
     if kept:
         with published(kept) as draft, draft.open("wb") as file:
             np.savez(file, ids=ids, logits=logits)
@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--expert-cache", default="auto", help="one with misses lets STRATA_CPU_SHARE take some")
     parser.add_argument("--tokens", type=int, default=512)
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="compare only the last of every N positions")
     parser.add_argument("--reference", type=Path, help="an .npz file that keeps this model's exact logits between runs")
     parser.add_argument("--kv", nargs="+", choices=KV_TYPES, default=KV_TYPES[:1])
     add_llama_arguments(parser, required=False)
@@ -59,21 +60,21 @@ def main() -> None:
     if bool(arguments.llama_source) != bool(arguments.llama_libraries):
         parser.error("--llama-source and --llama-libraries go together")
 
-    ours = {}
+    ours, rows = {}, slice(arguments.every - 1, None, arguments.every)
     for kv in arguments.kv:
         with engine_of(
             strata.load(arguments.model, arguments.backend, arguments.expert_cache, max_context=arguments.tokens, kv=kv)
         ) as model:
             ids = model.tokenizer.encode(arguments.text.read_text())[: arguments.tokens]
-            ours[f"Strata Core, {model.backend.plugin.name}, kv {kv}"] = model.logits(ids)
-    exact = exact_logits(arguments.model, ids, arguments.reference)
+            ours[f"Strata Core, {model.backend.plugin.name}, kv {kv}"] = model.logits(ids)[rows]
+    exact = exact_logits(arguments.model, ids, rows, arguments.reference)
     print(f"{f'{len(ids)} tokens':28}{'mean KL':>10}{'median KL':>12}{'same top token':>16}")
     for name, logits in ours.items():
         report(name, logits, exact)
     if arguments.llama_source:
         llama = LlamaCpu(LlamaBuild.from_arguments(arguments), arguments.model, usable_cores())
         for name, flash_attention in VARIANTS.items():
-            report(name, llama.logits(ids, flash_attention), exact)
+            report(name, llama.logits(ids, flash_attention)[rows], exact)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 // `mapped` is `cached` from the file's mapping, for a model that does not fit in RAM.
 // The model loads once. Each line of input, "CACHE_MIB WORKLOAD,...", is run from an empty cache and answered in JSON
 // once its VRAM is free again. The standard workloads run only if decode is among them.
+// `far_decode` is that of long_context.py, after OPENING tokens, and `int8` among the names quantises the KV cache.
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
@@ -61,6 +62,7 @@ class Context {
     options.n_outputs_max = 8;
     options.n_threads = options.n_threads_batch = std::thread::hardware_concurrency();
     options.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    if (job.wants("int8")) options.type_k = options.type_v = GGML_TYPE_Q8_0;
     context_ = llama_init_from_model(job.model, options);
     if (!context_) std::exit(1);
     batch_ = llama_batch_ext_init(context_);
@@ -211,6 +213,17 @@ void run_sequences(Job& job, int sequences) {
   job.report(name, kSteps * sequences / seconds([&] { decode(kSteps); }));
 }
 
+void run_far_decode(Job& job, int depth, int steps) {
+  constexpr int kWarmUp = 16;
+  Context context(job, depth + kWarmUp + steps);
+  const auto decode = [&](int count) {
+    for (int step = 0; step < count; ++step) context.follow(1);
+  };
+  job.report("prefill", depth / seconds([&] { context.follow(depth); }));
+  decode(kWarmUp);
+  job.report("decode", steps / seconds([&] { decode(steps); }));
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -238,6 +251,7 @@ int main(int count, char** arguments) {
     for (std::string name; std::getline(names, name, ',');) job.workloads.insert(name);
     const char* on_trace = "null";
     if (job.wants("decode")) on_trace = run_standard(job, opening, decode_steps) ? "true" : "false";
+    if (job.wants("far_decode")) run_far_decode(job, opening, decode_steps);
     run_conversation(job);
     for (int sequences : {4, 8}) run_sequences(job, sequences);
     std::cout << '{' << job.answer.str() << "\"on_trace\": " << on_trace << '}' << std::endl;

@@ -34,7 +34,7 @@ class OnlineSoftmax {
   STRATA_DEVICE void score(Scores& scores, const uint16_t* queries, const uint16_t* keys) const {
     constexpr int kLine = Shape::kKeyLine;
     typename Tile::Sums products[kTiles][kPositionTiles] = {};
-#pragma unroll
+#pragma unroll 8
     for (int at = 0; at < Shape::kKeySize; at += 16) {
       typename Tile::Operand left[kTiles];
 #pragma unroll
