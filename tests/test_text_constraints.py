@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 from strata_core.engine.sampler import Sampler, Sampling
+from strata_core.text.chat import ChatTemplate
 from strata_core.text.conversation import Conversation, Message, Reasoning, Text, Tool, ToolCall
+from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.errors import ParameterError, StrataError
-from support.oracles import import_oracle
+from strata_core.weights.gguf_file import ModelFile
+from support.oracles import import_oracle, llama_source
 from support.scripted import CALLS, FAMILIES, OPENS_REASONING, Speaker, parsed, scripted_template
 
 WIDTH = 333  # of the logits, which is more than the tokenizer's
@@ -153,3 +156,15 @@ def test_a_schema_that_would_overflow_the_stack_is_refused(family):
     for fields in ({"json_schema": schema}, {"tools": [Tool("f", parameters=schema, strict=True)]}):
         with pytest.raises(ParameterError, match="too deep"):
             reply(family, "", **fields)
+
+
+def test_a_grammar_holds_a_sentencepiece_model_to_a_schema():
+    tokenizer = Tokenizer(ModelFile(llama_source() / "models" / "ggml-vocab-llama-spm.gguf").metadata)
+    template = ChatTemplate({}, tokenizer, "{{ bos_token }}[INST] {{ messages[0].content }} [/INST]")
+    prompt = template.prompt(Conversation([ASK], json_schema=SCHEMA), tokenizer.size)
+    assert prompt.ids == tokenizer.encode("[INST] Hi [/INST]")
+    model, sampler, tokens = Babbler(0), Sampler(Sampling(), prompt.constraint()), []
+    while (token := sampler.pick(model.logits(tokenizer.size), [])) not in tokenizer.stop_ids:
+        tokens.append(token)
+    (text,) = parsed(prompt.parser(), tokens)
+    import_oracle("jsonschema").validate(json.loads(text.text), SCHEMA)

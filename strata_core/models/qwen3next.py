@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_core import nn, ops
-from strata_core.models.base import Layer, Model
-from strata_core.models.qwen35moe import Qwen35MoeLayer
+from strata_core.models.base import Layer
+from strata_core.models.qwen35moe import Qwen35Moe
 from strata_core.nn import Tensor, Weights
 from strata_core.ops.graph import graph_of
 
@@ -52,17 +52,6 @@ class GroupedDeltaNet(nn.DeltaNet):
         return values.reshape(self._key_heads, self._heads // self._key_heads, -1).swapaxes(0, 1).reshape(values.shape)
 
 
-class Qwen3Next(Model):
-    def __init__(self, weights: Weights) -> None:
-        config, recurrent = nn.AttentionConfig.read(weights), nn.recurrent_layers(weights)
-        rope = nn.RoPE(weights.file, config.head_size)
-
-        def attention(block: Weights) -> Layer:
-            if block.layer in recurrent:
-                return GroupedDeltaNet(block)
-            return nn.Attention(block, config, rope, qk_norm=True, gated=True)
-
-        self.embedding = nn.Embedding(weights)
-        self.layers = [Qwen35MoeLayer(block, attention(block)) for block in weights.blocks()]
-        self.norm = nn.RMSNorm(weights, "output_norm")
-        self.head = nn.output_head(weights)
+class Qwen3Next(Qwen35Moe):
+    def delta_net(self, block: Weights) -> Layer:
+        return GroupedDeltaNet(block)
