@@ -11,7 +11,7 @@ import pytest
 import strata_core as strata
 from strata_core.api.model import engine_of
 from strata_core.protocols.request import Defaults
-from support.scripted import CALLS, FAMILIES, Script, write_scripted_model
+from support.scripted import CALLS, FAMILIES, OPENS_REASONING, Script, write_scripted_model
 from support.served import HI, Served
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -44,7 +44,7 @@ def streamed(served, messages, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tool_loop_whole_and_streamed(serve, family):
     served, script = serve(family)
-    answer = {"qwen3.5": "</think>Foggy.", "gpt-oss": "<|channel|>final<|message|>Foggy."}.get(family, "Foggy.")
+    answer = "<|channel|>final<|message|>" * (family == "gpt-oss") + "</think>" * (family in OPENS_REASONING) + "Foggy."
     for ask, tools in ((served.chat, TOOLS), (partial(streamed, served), STRICT_TOOLS)):
         script.say(CALLS[family], answer)
         first = ask(HI, tools=tools)

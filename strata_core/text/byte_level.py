@@ -25,7 +25,7 @@ class ByteLevel:
         self.adds_bos = splitting.adds_bos
         self.usual_ids: Mapping[str, int] = {}
 
-    def encoder(self) -> Any:
+    def encoder(self, with_prefix: bool) -> Any:
         import tokenizers
         from tokenizers import pre_tokenizers
 

@@ -60,9 +60,9 @@ class Spellings:
                 end = start + len(spelling)
         return [*runs, text[end:]], tokens
 
-    def join(self, runs: list[str], tokens: list[int]) -> list[int]:
+    def join(self, runs: list[str], tokens: list[int], exact: bool = False) -> list[int]:
         """Tokenizes what `split` returned."""
-        ids, *others = self._tokenizer.encode_plain(runs)
+        ids, *others = self._tokenizer.encode_plain(runs, exact)
         for token, run in zip(tokens, others, strict=True):
             ids += [token, *run]
         return ids

@@ -60,7 +60,7 @@ class _Vocabulary:
         self._markers = Spellings(tokenizer, {text: i for text, i in tokenizer.marker_ids.items() if i not in special})
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._markers.join(*self._markers.split(text.decode()))
+        return self._markers.join(*self._markers.split(text.decode()), exact=True)
 
 
 def _compile(trie: Any, sandbox: Sandbox, lark: str, prefill: str) -> Any:

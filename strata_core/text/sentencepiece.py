@@ -31,13 +31,14 @@ class SentencePiece:
         self.prefix = b" " if flag(metadata, "tokenizer.ggml.add_space_prefix", True) else b""
         self.usual_ids: Mapping[str, int] = {"bos": 1, "eos": 2}
 
-    def encoder(self) -> Any:
+    def encoder(self, with_prefix: bool) -> Any:
         import tokenizers
         from tokenizers import normalizers
 
         encoder = tokenizers.Tokenizer(self._bpe)
         spaces = normalizers.Replace(" ", SPACE)
-        encoder.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), spaces]) if self.prefix else spaces
+        prefix = [normalizers.Prepend(SPACE)] if with_prefix and self.prefix else []
+        encoder.normalizer = normalizers.Sequence([*prefix, spaces])
         return encoder
 
     def token_bytes(self, text: str, kind: int) -> bytes:

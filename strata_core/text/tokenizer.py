@@ -64,7 +64,9 @@ class Tokenizer:
         vocabulary = ByteLevel(metadata, tokens) if model == "gpt2" else SentencePiece(metadata, tokens, types)
         self._vocabulary: Vocabulary = vocabulary
         self._encoder = _encoder(vocabulary, added.values())
-        self._plain_encoder = _encoder(vocabulary, (text for text in added.values() if text not in self.marker_ids))
+        ordinary = [text for text in added.values() if text not in self.marker_ids]
+        self._plain_encoder = plain = _encoder(vocabulary, ordinary)
+        self._exact_encoder = _encoder(vocabulary, ordinary, with_prefix=False) if vocabulary.prefix else plain
 
         bos, eos = (token_id(metadata, role, self.size, vocabulary.usual_ids.get(role)) for role in ("bos", "eos"))
         self.bos_text = "" if bos is None else self.decode([bos])
@@ -88,9 +90,13 @@ class Tokenizer:
         ids: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return self._prefix + ids if add_bos else ids
 
-    def encode_plain(self, texts: list[str]) -> list[list[int]]:
-        """Tokenizes each text with no BOS, and spells out any control token or marker that it holds."""
-        return [each.ids for each in self._plain_encoder.encode_batch_fast(texts, add_special_tokens=False)]
+    def encode_plain(self, texts: list[str], exact: bool = False) -> list[list[int]]:
+        """Tokenizes each text with no BOS, and spells out any control token or marker that it holds.
+
+        With `exact`, the tokens' bytes are just the text's, without the space that SentencePiece puts first.
+        """
+        encoder = self._exact_encoder if exact else self._plain_encoder
+        return [each.ids for each in encoder.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Inverts `encode`, so the text includes control tokens."""
@@ -141,10 +147,10 @@ def _model(metadata: Mapping[str, object]) -> str:
     return model
 
 
-def _encoder(vocabulary: Vocabulary, added: Iterable[str]) -> Any:
+def _encoder(vocabulary: Vocabulary, added: Iterable[str], with_prefix: bool = True) -> Any:
     import tokenizers
 
-    encoder = vocabulary.encoder()
+    encoder = vocabulary.encoder(with_prefix)
     encoder.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in added])
     return encoder
 

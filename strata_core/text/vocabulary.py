@@ -16,7 +16,7 @@ class Vocabulary(Protocol):
     usual_ids: Mapping[str, int]  # by role, such as "bos", for a file that does not give them
     prefix: bytes  # which the encoder puts before each run of text between added tokens
 
-    def encoder(self) -> Any:
+    def encoder(self, with_prefix: bool) -> Any:
         """Returns a new `tokenizers.Tokenizer`, with no added tokens."""
 
     def token_bytes(self, text: str, kind: int) -> bytes:
