@@ -105,10 +105,12 @@ class Tensors:
         self._out.add_tensor(f"{name}.weight", blocks, (EXPERTS, rows, columns), Q2_0)  # type: ignore[arg-type]
 
     def joint(self, prefix: str, injects: bool) -> None:
-        """Its gates stay near a half, so that what it reads is the embedding."""
+        """Its types are those of published files. Its gates stay near a half, so that it reads the embedding."""
         self.constant(f"{prefix}_norm.weight", 2, STREAMS * HIDDEN)
-        self.small(f"{prefix}_down{'_inject' * injects}", RANK + STREAMS * injects, STREAMS * HIDDEN)
-        self.small(f"{prefix}_up", STREAMS * HIDDEN, RANK, gain=0.02)
+        self.small(f"{prefix}_down", RANK, STREAMS * HIDDEN, kind=Type.Q8_0)
+        self.small(f"{prefix}_up", STREAMS * HIDDEN, RANK, kind=Type.Q8_0, gain=0.02)
+        if injects:
+            self.small(f"{prefix}_inject", STREAMS, STREAMS * HIDDEN, kind=Type.F32)
 
     def attention(self, prefix: str) -> None:
         for name, heads in ("q", 2 * HEADS), ("k", KV_HEADS), ("v", KV_HEADS):

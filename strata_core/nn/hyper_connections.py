@@ -13,7 +13,7 @@ from strata_core.ops.tensor import NULL, Tensor
 from strata_core.util.errors import file_error
 from strata_core.weights.types import QuantType
 
-_GEMM_TYPES = "BF16", "Q8_0"  # of the kernels that round their weights to bfloat16
+_GEMM_TYPES = {"BF16", "Q8_0"}  # of the kernels that round their weights to bfloat16
 
 
 def has_fused_kernels(kind: QuantType) -> bool:
@@ -71,7 +71,8 @@ class HyperConnection:
         norm = ops.HyperNorm(hyper, streams, NULL, NULL, self.norm, self.epsilon, _splits(graph))
         injection = graph.empty(tokens, count) if self.inject else NULL
         types = [weight.quant_type for weight in (self.down, self.up, self.inject or self.down)]
-        suits_gemm = count <= ops.TILE_STREAMS and types[0] == types[2] and all(t.name in _GEMM_TYPES for t in types)
+        down, up, inject = (kind.name for kind in types)
+        suits_gemm = count <= ops.TILE_STREAMS and {down, up} <= _GEMM_TYPES and inject in (down, "F32")
         if graph.bfloat_tiles and suits_gemm:
             return self._read_on_matrix_cores(graph, norm, injection), injection
         if not graph.is_prefill and all(map(has_fused_kernels, types)):
@@ -98,7 +99,8 @@ class HyperConnection:
         wide = graph.forms(hyper.tokens, hyper.normalised.width, (), bfloat=True)
         low = graph.empty(hyper.tokens, hyper.rank)
         graph.emit(replace(norm, forms=wide))
-        graph.emit(ops.HyperDownGemm(self.down.quant_type, hyper, self._down_and_inject, wide))
+        is_mixed = bool(self.inject) and self.inject.type != self.down.type
+        graph.emit(ops.HyperDownGemm(self.down.quant_type, hyper, self._down_and_inject, wide, is_mixed))
         graph.emit(ops.HyperActivate(hyper, slices, stride, low, injection))
         narrow, x = graph.operand(low, (), bfloat=True), graph.output(hyper.tokens, hyper.hidden)
         graph.emit(ops.HyperUpGemm(self.up.quant_type, hyper, self.up, narrow, wide, x))

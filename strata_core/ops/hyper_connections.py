@@ -48,6 +48,7 @@ class HyperDown(Operation):
     first: int
     staged: bool  # the activations pass through double-buffered tiles in shared memory
     accumulators: int = MAX_GEMV_TOKENS  # or 4, for no more tokens than that
+    float_matrix: Matrix = Matrix()  # for GPUs alone: F32 weights, whose projections follow the others
     writes = ("hyper.partials",)
 
 
@@ -71,6 +72,7 @@ class HyperDownGemm(Operation):
     hyper: HyperState  # `hidden` must be whole blocks
     matrices: tuple[Matrix, Matrix]
     input: Activations  # `normalised`, rounded
+    is_second_f32: bool = False  # the second matrix is F32, and not of `type`
     writes = ("hyper.partials",)
 
 

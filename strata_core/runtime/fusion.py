@@ -73,6 +73,12 @@ def _merge(first: ops.Operation, second: ops.Operation, uses: _Uses, fuses_decod
         ):
             return replace(second, output=first.output, injection=first.injection)
 
+        # Its F32 inject weights go into the launch of its down projection, which has another type.
+        case ops.HyperDown(), ops.HyperDown() if (
+            fuses_decode and first.hyper is second.hyper and first.type.name == "F32"
+        ):
+            return replace(second, float_matrix=first.matrices[0])
+
         # A kernel quantises its own result.
         case _, ops.Activate(activation=ops.Activation.NONE) if result := _result_forms(first, second.source):
             wanted = second.out

@@ -106,10 +106,13 @@ def test_ragged_sizes_and_mixed_types_from_a_file(backend_name, tmp_path, monkey
     assert relative_error(x, expected_x) < 1e-5 > relative_error(injection, expected_injection)
 
 
-@pytest.mark.parametrize(("name", "sizes"), [("BF16", (3, 448, 136)), ("Q8_0", (4, 64, 32))])
-def test_a_prompts_read_on_tiles_does_not_depend_on_its_other_tokens(tiles, arena, name, sizes):
+@pytest.mark.parametrize(
+    ("name", "injected", "sizes"),
+    [("BF16", "BF16", (3, 448, 136)), ("Q8_0", "Q8_0", (4, 64, 32)), ("Q8_0", "F32", (4, 64, 160))],
+)
+def test_a_prompts_read_on_tiles_does_not_depend_on_its_other_tokens(tiles, arena, name, injected, sizes):
     (count, hidden, rank), kind, state = sizes, TYPES[name], inputs(131, sizes)[0]
-    norm, *matrices = make((name,) * 3, sizes)
+    norm, *matrices = make(types := (name, name, injected), sizes)
     norm = norm / 4
     (down, up, inject), slices = map(arena.put, matrices), -(-count * hidden // ops.HYPER_SLICE)
 
@@ -119,16 +122,31 @@ def test_a_prompts_read_on_tiles_does_not_depend_on_its_other_tokens(tiles, aren
         low, injection, x = arena.empty(tokens, rank), arena.empty(tokens, count), arena.activations(tokens, hidden)
         arena.run(
             ops.HyperNorm(streams, arena.put(state), NULL, NULL, arena.put(norm), 1e-6, True, wide),
-            ops.HyperDownGemm(kind, streams, (ops.Matrix(down, rows=rank), ops.Matrix(inject, rows=count)), wide),
+            ops.HyperDownGemm(
+                kind, streams, (ops.Matrix(down, rows=rank), ops.Matrix(inject, rows=count)), wide, injected != name
+            ),
             ops.HyperActivate(streams, slices, rank + count, low, injection),
             ops.Activate(low, narrow, tokens),
             ops.HyperUpGemm(kind, streams, up, narrow, wide, x),
         )
         return arena.values(x), arena.get(injection)
 
-    whole, expected = read(state), exact_read(state, norm, matrices, (name,) * 3)
+    whole, expected = read(state), exact_read(state, norm, matrices, types)
     assert all(error < 0.005 for error in map(relative_error, whole, expected))  # factors keep 8 significant bits
     assert all(np.array_equal(part, all_rows[126:]) for part, all_rows in zip(read(state[126:]), whole, strict=True))
+
+
+def test_float_inject_weights_ride_in_the_launch_of_another_type(arena):
+    if not arena.backend.has_fused_kernels:
+        pytest.skip("it is for GPUs")
+    (count, hidden, rank) = sizes = 4, 448, 36
+    _, down, _, inject = make(("Q8_0", "F32", "F32"), sizes)
+    x = inputs(3, sizes)[0].reshape(3, -1)
+    hyper = ops.HyperState(3, *sizes, arena.put(x), arena.empty(3, -(-count * hidden // ops.HYPER_SLICE), rank + count))
+    matrices, floats = (ops.Matrix(arena.put(down), rows=rank), ops.Matrix()), ops.Matrix(arena.put(inject), rows=count)
+    arena.run(ops.HyperDown(TYPES["Q8_0"], hyper, matrices, 0, True, float_matrix=floats))
+    expected = x.astype(np.float64) @ np.vstack([dequantise(down, "Q8_0"), dequantise(inject, "F32")]).T
+    assert relative_error(arena.get(hyper.partials).sum(axis=1), expected) < 1e-5
 
 
 def test_refusals_name_the_matrix():

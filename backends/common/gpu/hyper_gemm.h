@@ -28,9 +28,10 @@ struct HyperTile {
   static STRATA_DEVICE int first_token(Item item) { return uint32_t(item.thread()) / kSubgroup % 4 * 16 * kTokenTiles; }
   static STRATA_DEVICE int first_row(Item item) { return uint32_t(item.thread()) / kSubgroup / 4 * 16 * kRowTiles; }
 
+  template <class Stored>
   static STRATA_DEVICE void stage_weights(Item item, uint16_t* local, const uint8_t* row, int column) {
-    if constexpr (std::is_same_v<Type, BF16>) return item.stage(local, row + 2 * column);
-    const auto octet = Octet<Type>::load(row, column);
+    if constexpr (std::is_same_v<Stored, BF16>) return item.stage(local, row + 2 * column);
+    const auto octet = Octet<Stored>::load(row, column);
     Words<4> pairs;
 #pragma unroll
     for (int i = 0; i < 4; ++i) pairs.word[i] = to_bfloats(octet[2 * i], octet[2 * i + 1]);
@@ -38,10 +39,10 @@ struct HyperTile {
   }
 
   // Accumulates columns [first, last) of `input` for the block's tokens. `weights_of(i)` points to the tile's weight
-  // row i, and `rows` of those exist.
+  // row i, and `rows` of those exist. Those from `first_f32` on are F32.
   template <class Weights>
-  STRATA_DEVICE void add(Item item, const ops::Activations& input, int tokens, Weights weights_of, int rows, int first,
-                         int last) {
+  STRATA_DEVICE void add(Item item, const ops::Activations& input, int tokens, Weights weights_of, int rows,
+                         int first_f32, int first, int last) {
     Step* const steps = &as<Step>(item.local_memory());
     const int at = uint32_t(item.thread()) % kRuns * 8;
     const auto line = [&](int i) { return (uint32_t(item.thread()) + i * kThreads) / kRuns; };
@@ -58,7 +59,10 @@ struct HyperTile {
 #pragma unroll
       for (int i = 0; i < kThreadLines; ++i) {
         item.stage(&step.tokens[line(i)][at], inputs[i] + column + at);
-        stage_weights(item, &step.weights[line(i)][at], weights[i], lesser(column + at, last - 8));
+        if (lesser<int>(line(i), rows - 1) < first_f32)
+          stage_weights<Type>(item, &step.weights[line(i)][at], weights[i], lesser(column + at, last - 8));
+        else if (int(line(i)) < rows)
+          stage_weights<F32>(item, &step.weights[line(i)][at], weights[i], lesser(column + at, last - 8));
       }
     };
 
@@ -112,10 +116,12 @@ struct HyperDownGemmKernel {
     const size_t bytes = row_bytes<Type>(op.input.width), stride = hyper.rank + hyper.count;
     const auto weights_of = [&](int line) {
       const int row = first + line, beyond = row - op.matrices[0].rows;
-      return beyond < 0 ? op.matrices[0].base + row * bytes : op.matrices[1].base + beyond * bytes;
+      return beyond < 0 ? op.matrices[0].base + row * bytes
+                        : op.matrices[1].base + beyond * (op.is_second_f32 ? row_bytes<F32>(op.input.width) : bytes);
     };
     Block block;
-    block.add(item, op.input, hyper.tokens, weights_of, rows, start, lesser(start + ops::kHyperSlice, op.input.width));
+    block.add(item, op.input, hyper.tokens, weights_of, rows, op.is_second_f32 ? op.matrices[0].rows - first : rows,
+              start, lesser(start + ops::kHyperSlice, op.input.width));
 
     const int tokens = hyper.tokens - item.block_y() * Block::kSide, token_stride = slices * stride;
     float* const out = hyper.partials + (size_t(item.block_y()) * Block::kSide * slices + slice) * stride + first;
@@ -148,7 +154,7 @@ struct HyperUpGemmKernel {
       return op.weights + size_t(line / kElements * hidden + first + line % kElements) * row_bytes<Type>(rank);
     };
     Block block;
-    block.add(item, op.low, tokens, weights_of, count * kElements, 0, rank);
+    block.add(item, op.low, tokens, weights_of, count * kElements, INT32_MAX, 0, rank);
     item.barrier();
     Gates& gates = as<Gates>(item.local_memory());
     block.for_each(item, [&](float sum, int token, int row) { gates[token][row] = to_half(sum); });

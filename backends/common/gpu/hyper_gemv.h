@@ -29,9 +29,16 @@ struct HyperDownKernel {
   ops::HyperDown op;
 
   STRATA_DEVICE void operator()(Item item) const {
+    const int rows = op.matrices[0].rows + op.matrices[1].rows, blocks = divide_up(rows, kRows);
+    if (item.block_x() < blocks) return project(item, item.block_x());
+    const ops::HyperDown floats{op.hyper, {op.float_matrix}, op.first + rows};
+    HyperDownKernel<F32, Accumulators, Staged>{floats}.project(item, item.block_x() - blocks);
+  }
+
+  STRATA_DEVICE void project(Item item, int block) const {
     const ops::HyperState& hyper = op.hyper;
     const int columns = hyper.count * hyper.hidden, start = item.block_y() * ops::kHyperSlice;
-    const int lane = item.thread() % kLanes, row = item.block_x() * kRows + item.thread() / kLanes;
+    const int lane = item.thread() % kLanes, row = block * kRows + item.thread() / kLanes;
     const int rows = op.matrices[0].rows + op.matrices[1].rows, beyond = lesser(row, rows - 1) - op.matrices[0].rows;
     const uint8_t* const weights =
         beyond < 0 ? op.matrices[0].base + size_t(op.matrices[0].rows + beyond) * row_bytes<Type>(columns)
@@ -89,7 +96,8 @@ struct HyperDownKernel {
   }
 
   static void enqueue(Queue& queue, const ops::HyperDown& op) {
-    const int blocks = divide_up(op.matrices[0].rows + op.matrices[1].rows, kRows);
+    const int blocks =
+        divide_up(op.matrices[0].rows + op.matrices[1].rows, kRows) + divide_up(op.float_matrix.rows, kRows);
     const int local_bytes = Staged ? 2 * op.hyper.tokens * kTileColumns * 4 : 0;
     launch(queue, {blocks, slices_of(op.hyper), kMaxThreads, local_bytes}, HyperDownKernel{op});
   }
