@@ -19,10 +19,7 @@ from strata_core.cli.main import main
 from strata_core.engine.sequence import Sequence
 from strata_core.runtime.backend import Backend
 from strata_core.text.terminal import printable
-from support.tiny_models import write_model
-
-# With no stop token, an answer goes on until something else ends it.
-ENDLESS = {"tokenizer.ggml.eos_token_id": None, "tokenizer.ggml.token_type": [1] * 317 + [4] * 3}
+from support.tiny_models import ENDLESS, write_model
 
 
 @pytest.fixture(scope="module")
@@ -75,14 +72,14 @@ def test_each_answer_sees_the_whole_conversation_and_a_refused_turn_is_not_in_it
     terminal, text, held = chat("-n", 8, "--max-context", 200), "", 0
     with strata.load(path, "cpu") as model:
         for message in ("Hé", "And then?"):
-            text += f"<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n"
+            text += f"<|im_start|>user\n{message}<|im_over|>\n<|im_start|>assistant\n"
             engine_of(model).emptied()
             answer, ids = "".join(model.generate(text, 8)), model.tokenize(text)
             out, err = terminal.say(message.encode())
             assert out == printable(answer).removesuffix("\n") + "\n"
             reused = f", {held} reused" if held else ""
             assert re.fullmatch(rf"prompt: {len(ids) - held} at \S+ tok/s{reused}; generated: 8 .*\n> ", err)
-            text, held = f"{text}{answer}<|im_end|>\n", len(ids)
+            text, held = f"{text}{answer}<|im_over|>\n", len(ids)
             for line, cause in ((b"X" * 200, "overflow the context of 200"), (b"\xff", "not UTF-8")):
                 out, err = terminal.say(line)
                 assert not out and re.fullmatch(f"not sent.*{cause}.*\n> ", err)

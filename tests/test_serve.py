@@ -13,8 +13,8 @@ import strata_core as strata
 from strata_core.engine.sequence import Sequence
 from strata_core.engine.stops import StopFilter
 from strata_core.util.errors import BackendError
-from support.served import CHAT, CONTEXT, ENDLESS, HI, PLAIN, Served
-from support.tiny_models import write_model
+from support.served import CHAT, CONTEXT, HI, PLAIN, Served
+from support.tiny_models import ENDLESS, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, on plain completions
 
@@ -74,14 +74,14 @@ def test_a_completion_is_the_librarys_text_streamed_or_not(served, library):
 
 
 def test_a_chat_goes_through_the_template_and_its_next_turn_reuses_it(served, library):
-    text = "<|im_start|>system\nA\nB<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    text = "<|im_start|>system\nA\nB<|im_over|>\n<|im_start|>user\nHi<|im_over|>\n<|im_start|>assistant\n"
     messages = [{"role": "developer", "content": [{"type": "text", "text": part} for part in "AB"]}, *HI]
     first = served.chat(messages, max_completion_tokens=9, n=1, presence_penalty=0, tools=[], user="u", seed=None)
     openai.types.chat.ChatCompletion.model_validate(first.to_dict())
     answer = first.choices[0].message
     assert answer.content == "".join(library.generate(text, 9))
 
-    text += f"{answer.content}<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    text += f"{answer.content}<|im_over|>\n<|im_start|>user\nHi<|im_over|>\n<|im_start|>assistant\n"
     options = {"max_tokens": 7, "stream": True, "stream_options": {"include_usage": True}}
     *chunks, last = served.chat([*messages, answer.model_dump(), *HI], **options)
     for chunk in (*chunks, last):

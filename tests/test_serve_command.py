@@ -13,8 +13,7 @@ import pytest
 import strata_core as strata
 from strata_core.cli import main as cli
 from strata_core.runtime.backend import Backend
-from support.served import ENDLESS
-from support.tiny_models import write_model
+from support.tiny_models import ENDLESS, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, on plain completions
 

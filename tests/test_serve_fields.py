@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import strata_core as strata
 from strata_core.protocols import request
-from support.served import CHAT, CONTEXT, ENDLESS, HI, PLAIN, Served
-from support.tiny_models import write_model
+from support.served import CHAT, CONTEXT, HI, PLAIN, Served
+from support.tiny_models import ENDLESS, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, on plain completions
 PAGE = "http://localhost:3000"
@@ -159,10 +159,10 @@ def test_latencies_are_histograms(served):
 
 
 def test_text_is_tokenized_and_detokenized(served, library):
-    text = "Héllo <|im_end|>"
+    text = "Héllo <|im_over|>"
     ids = served.post("/tokenize", content=text)["tokens"]
     assert ids == library.tokenize(text) and served.post("/detokenize", tokens=ids) == {"content": text}
-    assert served.post("/tokenize", content=text, with_pieces=True)["tokens"][-1] == {"id": 319, "piece": "<|im_end|>"}
+    assert served.post("/tokenize", content=text, with_pieces=True)["tokens"][-1] == {"id": 319, "piece": "<|im_over|>"}
     assert "not 320" in served.refusal("/detokenize", {"tokens": [320]}).message
     assert served.refusal("/tokenize", {"content": "a", "parse_special": False}).param == "parse_special"
 

@@ -24,8 +24,6 @@ from strata_core.serve.worker import Worker
 CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
 CONTEXT = 256
-# This metadata leaves a tiny model no stop token, so an answer goes on until something else ends it.
-ENDLESS = {"tokenizer.ggml.eos_token_id": None, "tokenizer.ggml.token_type": [1] * 317 + [4] * 3}
 
 
 class Served:

@@ -73,6 +73,15 @@ def vocabulary(size):
     return tokens + SPECIAL_TOKENS, merges
 
 
+# With no stop token, an answer goes on until something else ends it. The usual ones would be known by their text.
+ENDLESS = {
+    "tokenizer.ggml.eos_token_id": None,
+    "tokenizer.ggml.tokens": [*vocabulary(320)[0][:317], "<|endless|>", "<|im_start|>", "<|im_over|>"],
+    "tokenizer.ggml.token_type": [1] * 317 + [4] * 3,
+    "tokenizer.chat_template": CHAT_TEMPLATE.replace("<|im_end|>", "<|im_over|>"),
+}
+
+
 def _tokenizer_metadata(vocab):
     tokens, merges = vocabulary(vocab)
     return {
