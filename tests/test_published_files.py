@@ -17,9 +17,10 @@ from strata_core.engine.sampler import Sampling
 from strata_core.models.architectures import read_network
 from strata_core.util.errors import ModelFileError
 from strata_core.weights.gguf_file import ModelFile
+from strata_core.weights.ollama import translated_metadata
 from support.gguf_files import write_gguf
 from support.make_oracles import MODELS, seeded_model
-from support.oracles import converted_models
+from support.oracles import converted_models, llama_source
 from support.scripted import write_scripted_model
 from support.tiny_models import write_model
 
@@ -83,6 +84,12 @@ def test_ollamas_gpt_oss(folder, tmp_path):
     first_layout = {"blk.0.ffn_gate_up_exps.weight": np.ones((8, 64, 64), np.float32)}
     with pytest.raises(ModelFileError, match="pull the model again"):
         ModelFile(written(tmp_path / "sha256-2", "gptoss", keys, first_layout))
+
+
+@pytest.mark.parametrize(("vocabulary", "expected"), [("llama-bpe", "llama-bpe"), ("qwen2", "default")])
+def test_ollamas_llama_3_is_known_by_its_vocabulary(vocabulary, expected):
+    metadata = ModelFile(llama_source() / "models" / f"ggml-vocab-{vocabulary}.gguf").metadata
+    assert translated_metadata("llama", metadata | {"tokenizer.ggml.pre": "default"})["tokenizer.ggml.pre"] == expected
 
 
 def test_early_qwen3next_files_have_one_projection_in_transformers_order(folder, tmp_path):
