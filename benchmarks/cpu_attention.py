@@ -35,15 +35,15 @@ def our_attention(
     (tokens, heads, size), (_, kv_heads, depth, _), memory = queries.shape, kv.shape, backend.memory
     with memory.temporary():
         qkv = memory.place(np.pad(queries, [(0, 0), (0, 2 * kv_heads), (0, 0)]), "input")
-        position, out = (
-            memory.place(np.array([depth - tokens], np.int32), "input"),
+        batch, out = (
+            ops.Batch(memory.place(np.array([depth - tokens, 0, 0, tokens], np.int32), "input")),
             memory.activations(tokens, heads * size, "output"),
         )
         scratch = memory.empty((attention_partials(tokens, False), heads, size + 4), np.float32, "scratch")
         operations: list[ops.Operation] = []
         for _ in range(layers):
             cache = paged_kv(partial(memory.place, purpose="KV cache"), kv)
-            attend = ops.DecodeAttention(qkv, cache, position, scratch, out, size**-0.5, 0, tokens, heads)
+            attend = ops.DecodeAttention(qkv, cache, batch, scratch, out, size**-0.5, 0, tokens, heads)
             operations += lower(backend, Attention(attend, None, False, tokens > 1))
         yield backend.record(operations).run
 

@@ -37,7 +37,9 @@ def main() -> None:
             rest = list(tokens)
             speeds[draft].append(len(rest) / (time.perf_counter() - start))
             answers.add((first, *rest))
-            counts[draft] = f"{len(rest) - model.accepted} | {model.accepted} of {model.drafted}"
+            counts[draft] = (
+                f"{len(rest) - model.scheduler.accepted} | {model.scheduler.accepted} of {model.scheduler.drafted}"
+            )
     print("| `--draft` | Steps | Guesses right | Tokens a second |\n|---|--:|--:|--:|")
     for draft, rates in speeds.items():
         print(f"| {draft} | {counts[draft]} | {statistics.median(rates):.1f} ({min(rates):.1f} to {max(rates):.1f}) |")

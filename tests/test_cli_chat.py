@@ -115,7 +115,7 @@ def test_ctrl_c_before_the_first_token_withdraws_the_message(path, monkeypatch, 
         return logits
 
     read = Sequence.prefill
-    monkeypatch.setattr(Sequence, "prefill", interrupted)
+    monkeypatch.setattr(Sequence, "read_prompt", interrupted)
     assert answers(b"A\nX\n\nB\n") == answers(b"A\nB\n") != answers(b"A\n")
 
 

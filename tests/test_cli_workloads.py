@@ -25,6 +25,15 @@ class TraceModel:
         self._prompt_seconds = iter(prompt_seconds)
         self.period = vocabulary
         monkeypatch.setattr(stopwatch, "perf_counter", lambda: self.now)
+        self.runner = None
+        sequence = type("Sequence", (), {"__init__": lambda *_: None, "decode_batch": self._decode_batch})
+        sequence.prefill = lambda _, ids: self.emptied().prefill(ids)
+        monkeypatch.setattr(stopwatch, "Sequence", sequence)
+
+    def _decode_batch(self, batch):
+        self.calls.append(("batch", *batch.values()))
+        self.now, self.stats = self.now + 0.01, CacheStats(self.stats.hits + 1, self.stats.misses)
+        return np.zeros((len(batch), 1))
 
     def emptied(self):
         self.length = 0
@@ -97,8 +106,9 @@ def turns(start, tokens):
 
 
 def sequences(count):
-    for first in range(0, 1000 * count, 1000):
-        yield from [("prompt", 0, first, 256), *decoded(256, 384, first=first)]
+    starts = range(0, 1000 * count, 1000)
+    yield from (("prompt", 0, first, 256) for first in starts)
+    yield from (("batch", *([first + at] for first in starts)) for at in range(256, 384))
 
 
 def test_the_order_ids_and_medians_of_real_use(monkeypatch):
@@ -125,8 +135,8 @@ def test_the_order_ids_and_medians_of_real_use(monkeypatch):
         "deep_window4": (pytest.approx(400), "tok/s", 1),
         "deep_turn24": (pytest.approx(500), "ms", 8 / 9),
         "deep_turn200": (pytest.approx(1000), "ms", 8 / 9),
-        "parallel4": (pytest.approx(100), "tok/s", 1),
-        "parallel8": (pytest.approx(100), "tok/s", 1),
+        "parallel4": (pytest.approx(400), "tok/s", 1),
+        "parallel8": (pytest.approx(800), "tok/s", 1),
     }
 
 

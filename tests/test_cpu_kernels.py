@@ -199,8 +199,8 @@ def test_values_are_stored_as_the_nearest_float16(arena):
     pages = arena.empty(-(-tokens // ops.PAGE_TOKENS), 2, ops.PAGE_TOKENS, 256, dtype=np.float16)
     table = arena.put(pages.address + pages.row_bytes * np.arange(pages.rows), np.uint64)
     memory = ops.KvCache(table, 1, 1, 256, tokens)
-    position, turns = arena.put([0], np.int32), arena.put(np.zeros_like(values))
-    arena.run(ops.Rope(arena.put(qkv, np.float32), memory, position, turns, 0, 0, 0.0, False, tokens, 1))
+    batch, turns = arena.batch(0), arena.put(np.zeros_like(values))
+    arena.run(ops.Rope(arena.put(qkv, np.float32), memory, batch, turns, 0, 0, 0.0, False, tokens, 1))
     with np.errstate(over="ignore"):
         stored = arena.get(pages)[:, 1].reshape(-1, 256)[:tokens]
         assert np.array_equal(stored, values.astype(np.float16), equal_nan=True)

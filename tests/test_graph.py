@@ -88,6 +88,6 @@ def test_a_kernel_never_reads_early_what_the_one_before_it_writes():
     for target in weights, other:
         gemv = ops.Gemv(TYPES["F32"], (ops.Matrix(weights),) * 3, ops.Activations(NULL, NULL, 0), NULL, 0)
         assert after_a_copy_to(target, gemv) == [gemv] and gemv.prefetches == (target is other)
-    conv = ops.CausalConv(NULL, 0, NULL, 4, 1, NULL, position, NULL, 1, 0)
+    conv = ops.CausalConv(NULL, 0, NULL, 4, 1, NULL, ops.Batch(position), NULL, 1, 0)
     assert after_a_copy_to(other, conv) == [conv]
     assert after_a_copy_to(position, conv)[1:] == [conv]

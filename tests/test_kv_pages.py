@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from strata_core.kv.allocator import PageAllocator
+from strata_core.kv.block import Block
 from strata_core.kv.layout import REWIND_TOKENS, TableLayout
 from strata_core.kv.page_table import PageTable
 from strata_core.ops import PAGE_TOKENS
@@ -50,17 +51,18 @@ def test_a_token_finds_what_it_attends_to_within_the_pages_that_were_planned(win
     layout, allocator = TableLayout(capacity, window), PageAllocator()
     layout.columns("layer", 2, PAGE_BYTES)
     allocator.add(PAGE_BYTES * np.arange(2 * layout.most_rows(capacity, chunk)))
-    table, entries = PageTable(layout, PAGE_BYTES, allocator), np.full((layout.rows, 2), 1 << 40)
+    table, entries = PageTable(layout), np.full((layout.rows, 2), 1 << 40)
     stored, ids, prefilled = np.full((allocator.count, PAGE_TOKENS), -1), [], 0
 
     def places(positions):
-        return entries[positions // PAGE_TOKENS] // PAGE_BYTES, positions[:, None] % PAGE_TOKENS
+        return entries[positions // PAGE_TOKENS], positions[:, None] % PAGE_TOKENS
 
     def step(count):
         first, stop = len(ids), min(capacity, len(ids) + count)
         table.release_unused(first, stop, prefilled)
-        row, addresses = table.fill(first, stop)
-        entries[row : row + len(addresses)] = addresses
+        for row in table.lacking(first, stop, allocator):
+            table.rows[row] = Block(allocator, allocator.take(2))
+            entries[row] = table.rows[row].pages
         ids.extend(rng.integers(1 << 30, size=stop - first))
         stored[places(np.arange(first, stop))] = np.array(ids[first:], int)[:, None] + [0, 1]
         seen = np.arange(max(0, first + 1 - window) if window else 0, stop)

@@ -6,8 +6,8 @@ import pytest
 import strata_core as strata
 from strata_core.api.model import engine_of
 from strata_core.engine.executor import Executor
+from strata_core.engine.runner import ModelRunner
 from strata_core.engine.sampler import Sampler, Sampling
-from strata_core.engine.sequence import Sequence
 from support.tiny_models import write_model
 
 PROMPT, OTHER = list(range(40, 70)), list(range(100, 130))
@@ -28,13 +28,13 @@ def model(path, backend_name, monkeypatch):
 @pytest.fixture
 def reads(monkeypatch):
     """Collects the (position, tokens, is_prefill) of each step."""
-    steps, run = [], Sequence._run
+    steps, forward = [], ModelRunner.forward
 
-    def recorded(self, ids, is_prefill, logit_rows):
-        steps.append((self.length, len(ids), is_prefill))
-        return run(self, ids, is_prefill, logit_rows)
+    def recorded(self, sequences, is_prefill, logit_rows):
+        steps.extend((each.length, len(each.ids) - each.length, is_prefill) for each in sequences)
+        return forward(self, sequences, is_prefill, logit_rows)
 
-    monkeypatch.setattr(Sequence, "_run", recorded)
+    monkeypatch.setattr(ModelRunner, "forward", recorded)
     return steps
 
 
@@ -91,15 +91,16 @@ def test_a_generation_that_lost_the_context_resumes_with_the_same_kernels(model,
     expected, last = list(tokens(model, PROMPT, 12)), logits[-1]
     resumed = tokens(model, PROMPT, 12)
     start = [next(resumed) for _ in range(11)]
-    list(tokens(model, PROMPT[:20] + OTHER, 2))
+    engine_of(model).emptied().prefill(PROMPT[:20])
     reads.clear()
     assert [*start, *resumed] == expected and np.array_equal(logits[-1], last)
-    assert reads == [(20, 10, True), (30, 8, False), (38, 3, False)]
+    assert reads == [(20, 10, True), (30, 8, False), (38, 2, False), (40, 1, False)]
 
 
-@pytest.mark.parametrize(("following", "reused"), [(PROMPT, 4), (PROMPT[:4] + OTHER, 20)])
+@pytest.mark.parametrize(("following", "reused"), [(PROMPT, 29), (PROMPT[:4] + OTHER, 20)])
 def test_an_interrupted_step_leaves_only_what_was_stored(model, reads, logits, monkeypatch, following, reused):
     list(tokens(model, following, 1))
+    engine_of(model).emptied()
     list(tokens(model, PROMPT, 1))
     run = Executor.run
 

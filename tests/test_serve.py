@@ -10,6 +10,7 @@ import openai
 import pytest
 
 import strata_core as strata
+from strata_core.engine.runner import ModelRunner
 from strata_core.engine.sequence import Sequence
 from strata_core.engine.stops import StopFilter
 from strata_core.util.errors import BackendError
@@ -47,15 +48,15 @@ def serve(path, tmp_path):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds the model in its first step until it is opened, and lists the tokens of every step."""
-    gate, run = SimpleNamespace(reached=threading.Event(), opened=threading.Event(), steps=[]), Sequence._run
+    gate = SimpleNamespace(reached=threading.Event(), opened=threading.Event(), steps=[])
 
-    def held(context, ids, *others):
-        gate.steps.append(list(ids))
+    def held(runner, sequences, *others, forward=ModelRunner.forward):
+        gate.steps.append([token for sequence in sequences for token in sequence.ids[sequence.length :]])
         gate.reached.set()
         assert gate.opened.wait(60)
-        return run(context, ids, *others)
+        return forward(runner, sequences, *others)
 
-    monkeypatch.setattr(Sequence, "_run", held)
+    monkeypatch.setattr(ModelRunner, "forward", held)
     yield gate
     gate.opened.set()
 
@@ -166,7 +167,7 @@ def test_a_prompt_of_several_chunks_is_read_once_and_counted(serve, library, gat
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_queue_is_bounded_and_ordered_and_a_client_that_leaves_is_dropped(serve, gate, monkeypatch, stream):
     monkeypatch.setenv("STRATA_PROMPT_CHUNK", "16")
-    served = serve(max_queue=3)
+    served = serve(max_queue=3, parallel=1)
 
     def join(token, length, max_tokens, waiting):
         connection = served.send(PLAIN, {"prompt": [token] * length, "max_tokens": max_tokens, "stream": stream})
@@ -189,15 +190,15 @@ def test_the_queue_is_bounded_and_ordered_and_a_client_that_leaves_is_dropped(se
 
 
 def test_a_stream_arrives_as_it_is_made_and_closing_it_stops_the_model(served, monkeypatch):
-    left, steps, decode = threading.Event(), [], Sequence.decode
+    left, steps, decode = threading.Event(), [], Sequence.decode_batch
 
-    def held(sequence, ids, *rest, **options):
-        steps.append(ids)
+    def held(batch):
+        steps.append(batch)
         assert left.wait(60)
-        return decode(sequence, ids, *rest, **options)
+        return decode(batch)
 
     monkeypatch.setattr("strata_core.engine.sampler.Sampler.pick", lambda *_: ord("a"))
-    monkeypatch.setattr(Sequence, "decode", held)
+    monkeypatch.setattr(Sequence, "decode_batch", held)
     with served.complete(max_tokens=200, stream=True) as stream:
         assert next(stream).choices[0].text == "a"
     served.until(0, 0)
@@ -211,7 +212,7 @@ def test_a_failure_of_the_device_reaches_the_client_and_the_server_goes_on(serve
         raise BackendError("the device was lost")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Sequence, "decode", fail)
+        patch.setattr(Sequence, "decode_batch", fail)
         with pytest.raises(openai.InternalServerError, match="device was lost"):
             served.complete()
         with pytest.raises(openai.APIError, match="device was lost"):

@@ -121,5 +121,5 @@ def test_draft_tokens_change_no_constrained_answer(tmp_path):
     for draft in ("off", "lookup"):
         with strata.load(path, "cpu", max_context=1024, draft=draft) as model:
             texts.append(model.chat(HI, json_schema=schema, seed=1)["choices"][0]["message"]["content"])
-            drafted, accepted = engine_of(model).drafted, engine_of(model).accepted
+            drafted, accepted = engine_of(model).scheduler.drafted, engine_of(model).scheduler.accepted
     assert texts[0] == texts[1] and len(json.loads(texts[0])) == 12 and drafted > accepted > 0

@@ -5,7 +5,7 @@ from time import perf_counter
 
 from strata_core.cli.output import note, show
 from strata_core.engine.engine import Engine
-from strata_core.engine.sampler import Sampling
+from strata_core.engine.sampler import Sampler, Sampling
 from strata_core.text.tokenizer import Tokenizer
 
 
@@ -13,14 +13,21 @@ class Answer:
     """One generated answer. Only time in the model counts, so a slow reader of the output changes no speed."""
 
     def __init__(
-        self, model: Engine, tokenizer: Tokenizer | None, prompt: list[int], limit: int | None, sampling: Sampling
+        self,
+        model: Engine,
+        tokenizer: Tokenizer | None,
+        prompt: list[int],
+        limit: int | None,
+        sampling: Sampling,
+        is_exact: bool = True,
     ) -> None:
+        """Unless `is_exact`, the KV of earlier answers is reused too."""
         self._model, self._tokenizer, self._limit, self._stats_before = model, tokenizer, limit, model.stats
-        self._tokens = model.continuation(prompt, limit, sampling, tokenizer.stop_ids if tokenizer else frozenset())
-        self._reused = model.sequence.reusable(prompt)
-        self._read = len(prompt) - self._reused
+        stop_ids = tokenizer.stop_ids if tokenizer else frozenset()
+        self._request = model.request(prompt, limit, Sampler(sampling), stop_ids, is_exact)
+        self._tokens = model.ids(self._request)
         self._steps: list[float] = []  # seconds: the first is the prefill, and each other decodes one token
-        self._drafts_before = model.drafted, model.accepted
+        self._drafts_before = model.scheduler.drafted, model.scheduler.accepted
         self.generated: list[int] = []
 
     def tokens(self) -> Iterator[int]:
@@ -46,15 +53,16 @@ class Answer:
 
     def summarise(self) -> None:
         first, *others = self._steps
-        reused = f", {self._reused:,} reused" if self._reused else ""
+        read = len(self._request.prompt) - self._request.reused
+        reused = f", {self._request.reused:,} reused" if self._request.reused else ""
         speed = f" at {len(others) / sum(others):,.1f} tok/s" if others else ""
         drafted, accepted = (
-            self._model.drafted - self._drafts_before[0],
-            self._model.accepted - self._drafts_before[1],
+            self._model.scheduler.drafted - self._drafts_before[0],
+            self._model.scheduler.accepted - self._drafts_before[1],
         )
         drafts = f", with {accepted:,} of {drafted:,} draft tokens accepted" if drafted else ""
         hits = f"; expert hits: {(self._model.stats - self._stats_before).hit_rate:.1%}"
         note(
-            f"prompt: {self._read:,} at {self._read / first:,.1f} tok/s{reused}; "
+            f"prompt: {read:,} at {read / first:,.1f} tok/s{reused}; "
             f"generated: {len(self.generated):,}{speed}{drafts}{hits if self._model.network.experts else ''}"
         )

@@ -6,7 +6,7 @@ from time import perf_counter
 from strata_core.cli import options
 from strata_core.cli.loading import PendingModel, require_context
 from strata_core.cli.output import show, show_json, show_table
-from strata_core.cli.real_use import TRACE_STEPS, real_use_context
+from strata_core.cli.real_use import TRACE_STEPS, real_use_context, real_use_sequences
 from strata_core.cli.workloads import DECODE_STEPS, SETS, SUMMARIES, chosen_workloads, context_needed, run_workloads
 from strata_core.util.errors import InputError
 
@@ -60,7 +60,7 @@ def execute(arguments: Namespace) -> None:
     max_context = arguments.max_context or max(_CONTEXT, real_use_tokens)
     require_context(context_needed(names, arguments.decode_steps), max_context, "of these workloads")
     start = perf_counter()
-    pending = PendingModel(arguments)
+    pending = PendingModel(arguments, parallel=real_use_sequences(names))
     if real_use_tokens:
         _require_real_use(pending, real_use_tokens, arguments.max_context is not None)
     with pending.load(max_context) as model:

@@ -99,7 +99,7 @@ class Chat:
         remedy = model.runner.context.remedy("--max-context")
         require_answer_room(len(chat.ids), self._limit, capacity, "conversation", remedy)
         room = capacity - len(chat.ids) + 1  # the last token generated never enters the KV cache
-        answer = Answer(model, self._pending.tokenizer, chat.ids, self._limit or room, self._sampling)
+        answer = Answer(model, self._pending.tokenizer, chat.ids, self._limit or room, self._sampling, is_exact=False)
         with _stoppable(answer.tokens()) as tokens:
             answer.stream(tokens)
             self._messages += [question, _reply(chat, answer.generated)]

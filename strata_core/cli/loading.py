@@ -24,9 +24,12 @@ _RAISE = "raise --max-context"
 class PendingModel:
     """A model that is checked and mapped, but not loaded. A command checks its input against it, then calls `load`."""
 
-    def __init__(self, arguments: Namespace, draft: str = "off") -> None:
-        self._device, self._request = (arguments.backend, arguments.device), memory_request(arguments)
-        self._draft = draft
+    def __init__(
+        self, arguments: Namespace, draft: str = "off", parallel: int = 1, conversation_bytes: int | None = 0
+    ) -> None:
+        """By default the model is for one conversation. The last two are as in `Request`."""
+        self._device, self._draft = (arguments.backend, arguments.device), draft
+        self._request = replace(memory_request(arguments), parallel=parallel, conversation_bytes=conversation_bytes)
         # An absent backend should not be found out only after a long download.
         self._backend = open_backend(*self._device) if arguments.model is None else None
         self.file = ModelFile(default_model() if arguments.model is None else resolve_model(arguments.model))

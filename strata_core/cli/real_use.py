@@ -47,15 +47,19 @@ def real_use_context(names: Collection[str]) -> int:
     return max((needs.get(name, 0) for name in names), default=0)
 
 
-class _Sequence:
-    """A sequence that starts from an empty context, with id `first` + p at position p. Its methods return seconds."""
+def real_use_sequences(names: Collection[str]) -> int:
+    return max((_SEQUENCES.get(name, 1) for name in names), default=1)
 
-    def __init__(self, watch: Stopwatch, first: int = 0) -> None:
-        self._watch, self._first = watch, first
+
+class _Sequence:
+    """A sequence that starts from an empty context, with id p at position p. Its methods return seconds."""
+
+    def __init__(self, watch: Stopwatch) -> None:
+        self._watch = watch
         watch.empty_context()
 
     def _ids(self, ahead: int, count: int) -> list[int]:
-        first = self._first + self._watch.length + ahead
+        first = self._watch.length + ahead
         return [token % TRACE_STEPS for token in range(first, first + count)]
 
     def prefill(self, tokens: int) -> float:
@@ -84,16 +88,15 @@ def _run_stage(watch: Stopwatch, conversation: _Sequence, name: str, stage: _Sta
 
 
 def _run_sequences(watch: Stopwatch, name: str, count: int) -> None:
-    """Runs `count` sequences one after another, as `strata serve` runs requests, since a model holds only one."""
+    """Decodes `count` sequences together, with a token of each in every step."""
+    starts, timed = range(0, count * _SEQUENCE_STRIDE, _SEQUENCE_STRIDE), _SEQUENCE_PROMPT + _SEQUENCE_WARM_UP
+    steps = [[(start + position) % TRACE_STEPS for start in starts] for position in range(timed + _SEQUENCE_STEPS)]
+    sequences = watch.sequences(count)
+    for index, sequence in enumerate(sequences):
+        sequence.prefill([ids[index] for ids in steps[:_SEQUENCE_PROMPT]])
+    watch.time_together(sequences, steps[_SEQUENCE_PROMPT:timed])
     with watch.measuring(name, "tok/s") as result:
-        seconds = 0.0
-        for index in range(count):
-            with watch.uncounted():
-                sequence = _Sequence(watch, index * _SEQUENCE_STRIDE)
-                sequence.prefill(_SEQUENCE_PROMPT)
-                sequence.decode(1, _SEQUENCE_WARM_UP)
-            seconds += sequence.decode(1, _SEQUENCE_STEPS)
-        result["value"] = count * _SEQUENCE_STEPS / seconds
+        result["value"] = count * _SEQUENCE_STEPS / watch.time_together(sequences, steps[timed:])
 
 
 def run_real_use(watch: Stopwatch, names: Collection[str]) -> None:

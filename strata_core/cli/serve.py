@@ -13,6 +13,8 @@ from strata_core.cli.loading import PendingModel
 from strata_core.cli.output import note
 from strata_core.engine.generation import Prompter
 from strata_core.engine.sampler import Sampling
+from strata_core.engine.tracing import MAX_DECODE_TOKENS
+from strata_core.experts.budget import parse_budget
 from strata_core.text.chat import ChatTemplate, has_chat_template
 from strata_core.text.conversation import Conversation, Message
 from strata_core.util.errors import InputError, StrataError
@@ -39,6 +41,25 @@ def _budget(text: str) -> int | None:
     return None if text.strip() == "-1" else options.integer(0)(text)
 
 
+def _parallel(text: str) -> int:
+    try:
+        return 0 if options.word(text) == "auto" else options.integer(1, MAX_DECODE_TOKENS)(text)
+    except ArgumentTypeError:
+        raise ArgumentTypeError(
+            f"must be an integer from 1 to {MAX_DECODE_TOKENS}, or auto, not {text!r:.60}"
+        ) from None
+
+
+def _conversation_bytes(text: str) -> int | None:
+    with suppress(InputError):
+        budget = parse_budget(text)
+        if budget.unit == "auto":
+            return None
+        if budget.unit == "bytes" or not budget.amount:
+            return int(budget.amount)
+    raise ArgumentTypeError(f"must be a size such as 8GiB, 0, or auto, not {text!r:.60}")
+
+
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help=f"{options.MODEL_HELP} (default: a small Granite)")
     parser.add_argument("--host", default="127.0.0.1", metavar="ADDRESS", help="where to listen (%(default)s)")
@@ -52,6 +73,15 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=16,
         metavar="N",
         help="requests that may wait (%(default)s)",
+    )
+    parser.add_argument(
+        "--parallel", "-np", type=_parallel, default="auto", metavar="N", help="requests that decode together (auto)"
+    )
+    parser.add_argument(
+        "--conversation-cache",
+        type=_conversation_bytes,
+        metavar="SIZE",
+        help="memory for the KV cache of earlier conversations (auto: up to 8GiB)",
     )
     parser.add_argument(
         "--cors-origin", type=_origin, action="append", metavar="ORIGIN", help="let this origin's web pages in"
@@ -118,7 +148,7 @@ def execute(arguments: Namespace) -> None:
         access = Access(key, arguments.host, is_loopback(listener), arguments.cors_origin or ())
         if key is None and not access.is_loopback:
             note(f"warning: anyone who can reach this machine can use the model: set {KEY_VARIABLE} to require a key")
-        pending = PendingModel(arguments, arguments.draft)
+        pending = PendingModel(arguments, arguments.draft, arguments.parallel, arguments.conversation_cache)
         name = arguments.alias or pending.file.name
         template = _template(arguments, pending)
         with pending.load(arguments.max_context) as model:

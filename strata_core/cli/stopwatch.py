@@ -7,13 +7,14 @@ from time import perf_counter
 from typing import Any
 
 from strata_core.engine.engine import Engine
+from strata_core.engine.sequence import Sequence
 
 
 class Stopwatch:
     """Times calls of the model. Each ends with an argmax on the host, which is timed with it."""
 
     def __init__(self, model: Engine) -> None:
-        self._model, self._context, self._baseline = model, model.emptied(), model.stats
+        self._model, self._context = model, model.emptied()
         self.vocabulary = model.network.vocabulary
         self.results: dict[str, dict[str, Any]] = {}
 
@@ -28,17 +29,15 @@ class Stopwatch:
     def measuring(self, name: str, unit: str) -> Iterator[dict[str, Any]]:
         """Records a workload's result and hit rate. The `with` block sets the result's "value"."""
         result: dict[str, Any] = {"value": None, "unit": unit}
-        self._baseline = self._model.stats
+        baseline = self._model.stats
         yield result
-        self.results[name] = result | {"hit_rate": (self._model.stats - self._baseline).hit_rate}
+        self.results[name] = result | {"hit_rate": (self._model.stats - baseline).hit_rate}
         logging.getLogger("strata").info(f"{name}: {result['value']:,.1f} {unit}")
 
-    @contextmanager
-    def uncounted(self) -> Iterator[None]:
-        """Leaves the `with` block's hits and misses out of the workload's hit rate."""
-        counted = self._model.stats - self._baseline
-        yield
-        self._baseline = self._model.stats - counted
+    def sequences(self, count: int) -> list[Sequence]:
+        """Returns sequences that can decode together, in an empty context."""
+        self._model.emptied()
+        return [Sequence(self._model.runner) for _ in range(count)]
 
     def read(self, ids: list[int]) -> int:
         """Prefills the ids, and returns the greedy next token."""
@@ -53,6 +52,14 @@ class Stopwatch:
         start = perf_counter()
         for ids in batches:
             self._context.decode(ids)[0].argmax()
+        return perf_counter() - start
+
+    def time_together(self, sequences: list[Sequence], steps: list[list[int]]) -> float:
+        """Each step has a token for each sequence."""
+        batches = [{sequence: [token] for sequence, token in zip(sequences, ids, strict=True)} for ids in steps]
+        start = perf_counter()
+        for batch in batches:
+            Sequence.decode_batch(batch).argmax(axis=1)
         return perf_counter() - start
 
     def time_generation(self, token: int, steps: int) -> tuple[float, int]:

@@ -40,6 +40,7 @@ class ContextPlan:
     is_cut_short: bool  # memory holds fewer tokens than the model is for
     page_bytes: int
     pages: int  # in a full context
+    shared_pages: int  # for all the sequences that run together
     own_pages: int  # those of them that come from free memory, which go first. The others lie in the experts' slots.
     lendable: tuple[int, ...]  # the slots that each pool of the expert cache may lend
     expects_loans: bool  # a context of the named or the usual length needs some of them
@@ -47,10 +48,11 @@ class ContextPlan:
     first_pages: int
 
     def __str__(self) -> str:
-        total, lent = (format_size(pages * self.page_bytes) for pages in (self.pages, self.pages - self.own_pages))
+        borrowed = max(0, self.pages - self.own_pages)
+        total, lent = (format_size(pages * self.page_bytes) for pages in (self.pages, borrowed))
         tokens = f"{self.tokens:,} tokens{', as far as memory allows' * self.is_cut_short}"
         line = f"a context of up to {tokens}, whose KV cache grows to {total}"
-        if self.own_pages == self.pages:
+        if not borrowed:
             return line
         return f"{line}, {lent if self.own_pages else 'all'} of it in the expert cache's coldest slots"
 
@@ -87,8 +89,8 @@ class PageDemand:
 class ContextPlanner:
     """Answers the memory plan's questions about a traced model's KV cache."""
 
-    def __init__(self, cache: SequenceCache, is_auto: bool, top_k: int, may_borrow: bool) -> None:
-        self._cache = cache
+    def __init__(self, cache: SequenceCache, is_auto: bool, top_k: int, may_borrow: bool, slots: int) -> None:
+        self._cache, self._slots = cache, slots
         # A pool that keeps this many serves any decode step in one wave, so recorded graphs outlast its loans.
         self._kept_slots = MAX_DECODE_TOKENS * top_k if may_borrow else None
         self.lengths = [min(cache.capacity, USUAL_CONTEXT) if is_auto else cache.capacity]  # to make room for, in turn
@@ -115,7 +117,8 @@ class ContextPlanner:
             is_cut_short=tokens < limit,
             page_bytes=page_bytes,
             pages=pages(tokens),
-            own_pages=min(own, pages(tokens)),
+            shared_pages=min(own + met.lendable_pages(pools), self._slots * pages(tokens)),
+            own_pages=min(own, self._slots * pages(tokens)),
             lendable=tuple(map(met.lendable_slots, pools)),
             expects_loans=own < met.pages,
             first_tokens=first_tokens,

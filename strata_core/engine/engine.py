@@ -1,4 +1,4 @@
-"""The engine: a model on a device, and the generations that take turns in its one sequence."""
+"""The engine: a model on a device, and the generations that share it."""
 
 import logging
 from collections import abc
@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.engine.context_plan import MAX_CONTEXT
-from strata_core.engine.drafters import Drafter, LookupDrafter, MtpDrafter
-from strata_core.engine.executor import LostStepError
+from strata_core.engine.continuation import Continuation
+from strata_core.engine.drafters import LookupDrafter, MtpDrafter
 from strata_core.engine.handle import Handle
 from strata_core.engine.model_memory import ModelMemory
 from strata_core.engine.request import Request
 from strata_core.engine.runner import ModelRunner
 from strata_core.engine.sampler import Sampler, Sampling, TokenScore, score
+from strata_core.engine.scheduler import Scheduler
 from strata_core.engine.sequence import Sequence
 from strata_core.experts.profiles.history import History
 from strata_core.experts.stats import TIERS, CacheStats
@@ -61,11 +62,9 @@ class Engine(Handle):
             memory = ModelMemory(backend, network, request, max_context, drafts=draft != "off")
             memory.plan.announce(backend)
             self.runner = ModelRunner(memory, history)
-            self.sequence = Sequence(self.runner)
-            self._draft, self.drafted, self.accepted = draft, 0, 0
+            self.sequence, self.scheduler, self._draft = Sequence(self.runner), Scheduler(self.runner), draft
             self._tokenizer: Tokenizer | None = None
             self._template: ChatTemplate | None = None
-            self._holder: object = None  # the generation whose tokens the sequence holds
 
     def _closed_error(self) -> InputError:
         return InputError("this Model has been closed")
@@ -99,15 +98,17 @@ class Engine(Handle):
             return experts.cache.stats if experts else CacheStats(bytes_by_tier=dict.fromkeys(TIERS, 0))
 
     def emptied(self) -> Sequence:
-        """Returns the sequence, with no tokens in it."""
-        self._holder = None
-        self.sequence.clear()
+        """Returns the sequence, with no tokens in it or in the prefix cache."""
+        pager = self.runner.pager
+        pager.drop(*pager.prefixes.sequences)
         return self.sequence
 
     def logits(self, ids: abc.Sequence[int]) -> NDArray[np.float32]:
         with self._in_use():
-            ids, sequence = checked_ids(ids, self.network.vocabulary), self.emptied()
-            sequence.require_room(len(ids))
+            ids, sequence = checked_ids(ids, self.network.vocabulary), self.sequence
+            sequence.require_capacity(len(ids))
+            self.scheduler.update_queue()
+            sequence.clear()
             logits, done = np.empty((len(ids), self.network.vocabulary), np.float32), 0
             for rows in sequence.prefill_with_logits(ids):
                 logits[done : done + len(rows)] = rows
@@ -115,66 +116,90 @@ class Engine(Handle):
             return logits
 
     def prompt_scores(self, ids: list[int], alternatives: int) -> abc.Iterator[list[TokenScore]]:
-        """Yields the scores of a prompt's tokens, a few at a time. The model stays locked until the last."""
+        """Yields the scores of a prompt's tokens, a chunk at a time. Other requests may run in between."""
+        yield [TokenScore(ids[0], None)]
         with self._in_use():
-            yield [TokenScore(ids[0], None)]
-            targets = iter(ids[1:])
-            for rows in self.emptied().prefill_with_logits(ids):
-                yield [score(row, token, alternatives) for row, token in zip(rows, targets, strict=False)]
+            sequence, targets = self.sequence, iter(ids[1:])
+        for first in range(0, len(ids), sequence.chunk):
+            with self._in_use():
+                self.scheduler.update_queue()
+                sequence.close()
+                if first:  # the prefix cache has the earlier chunks, unless it is too small
+                    sequence.start(ids[: first + 1])
+                    if sequence.length < first:
+                        sequence.prefill(ids[sequence.length : first], 0)
+                chunks = sequence.prefill_with_logits(ids[first : first + sequence.chunk])
+                scores = [score(*pair, alternatives) for rows in chunks for pair in zip(rows, targets, strict=False)]
+                sequence.close(keeps_end=True)
+            yield scores
 
-    def prefill_plan(self, prompt: list[int]) -> tuple[int, int]:
-        """Returns how many of a prompt's tokens the KV cache already holds, and how many others are read at a time."""
+    def request(
+        self,
+        prompt: abc.Sequence[int],
+        max_tokens: int | None,
+        sampler: Sampler,
+        stop_ids: frozenset[int],
+        is_exact: bool = True,
+        separators: abc.Container[int] = (),
+    ) -> Continuation:
+        """Checks a request, which `tokens` then runs. Unless `is_exact`, it may reuse the KV of generated tokens."""
         with self._in_use():
-            return self.sequence.reusable(prompt), self.sequence.chunk
+            ids = checked_ids(prompt, self.network.vocabulary)
+            if not ids:
+                raise InputError("the prompt is empty")
+            limit = MAX_CONTEXT if max_tokens is None else checked_integer(max_tokens, "max_tokens", 0, MAX_CONTEXT)
+            self.sequence.require_capacity(len(ids) + (0 if max_tokens is None else max(limit - 1, 0)))
+            settings = self.backend.settings
+            is_exact = is_exact or not settings.flag("REUSE_GENERATED")
+            request = Continuation(Sequence(self.runner), ids, limit, sampler, stop_ids, is_exact, separators)
+            if self._draft == "mtp":
+                request.drafter = MtpDrafter(
+                    request.history, request.sequence, settings.integer("DRAFT_CONFIDENCE") / 100
+                )
+            elif self._draft == "lookup":
+                request.drafter = LookupDrafter(request.history)
+            return request
+
+    def tokens(self, request: Continuation, waits: bool = True) -> abc.Iterator[tuple[int, TokenScore | None] | None]:
+        """Queues a request, and yields its tokens with their scores. Closing the iterator cancels it.
+
+        Unless it `waits`, it yields None where it needs a `step`, so that one thread can serve many requests.
+        """
+        try:
+            with self._in_use():
+                self.sequence.close()
+                self.scheduler.add(request)
+            while not request.is_done or request.ready:
+                if request.ready and not self._is_closed:
+                    yield request.ready.popleft()
+                elif waits:
+                    self.step(request)
+                else:
+                    yield None
+            if request.error:
+                raise request.error
+        finally:  # this may run in any thread, even in the middle of a step
+            request.is_done = True
+
+    def step(self, request: Continuation | None = None) -> None:
+        """Runs the scheduler's next step, unless another thread's has served the `request` meanwhile."""
+        if request:
+            request.is_awaited = True
+        try:
+            with self._lock:  # `_in_use` would add a microsecond to each token
+                if self._is_closed:
+                    raise self._closed_error()
+                if not (request and (request.ready or request.is_done)):
+                    self.scheduler.step()
+        finally:
+            if request:
+                request.is_awaited = False
+
+    def ids(self, request: Continuation) -> abc.Iterator[int]:
+        return (token for token, _ in filter(None, self.tokens(request)))
 
     def continuation(
         self, prompt: abc.Sequence[int], max_tokens: int | None, sampling: Sampling, stop_ids: frozenset[int]
     ) -> abc.Iterator[int]:
-        return self.sample(prompt, max_tokens, Sampler(sampling), stop_ids)
-
-    def sample(
-        self, prompt: abc.Sequence[int], max_tokens: int | None, sampler: Sampler, stop_ids: frozenset[int]
-    ) -> abc.Iterator[int]:
         """Checks its arguments now, and generates token ids as it is iterated."""
-        with self._in_use():
-            history = checked_ids(prompt, self.network.vocabulary)
-            if not history:
-                raise InputError("the prompt is empty")
-            limit = MAX_CONTEXT if max_tokens is None else checked_integer(max_tokens, "max_tokens", 0, MAX_CONTEXT)
-            self.sequence.require_capacity(len(history) + (0 if max_tokens is None else max(limit - 1, 0)))
-            return self._generate(history, limit, sampler, stop_ids, self._drafter(history))
-
-    def _drafter(self, history: list[int]) -> Drafter | None:
-        if self._draft == "mtp":
-            return MtpDrafter(history, self.sequence, self.backend.settings.integer("DRAFT_CONFIDENCE") / 100)
-        return LookupDrafter(history) if self._draft == "lookup" else None
-
-    def _generate(
-        self, history: list[int], limit: int, sampler: Sampler, stop_ids: frozenset[int], drafter: Drafter | None
-    ) -> abc.Iterator[int]:
-        """Every token is drawn from the model's own logits. An accepted draft token only saves a step."""
-        prompted = len(history)
-        ready, draft = np.empty((0, 0), np.float32), list[int]()  # logits, and the draft tokens that lie between them
-        for left in reversed(range(limit)):
-            with self._in_use():
-                sequence = self.sequence
-                if self._holder is history and not len(ready):
-                    try:
-                        draft = drafter.draft(min(left, sequence.capacity - len(history))) if drafter else []
-                        ready = sequence.decode([history[-1], *draft], 1 + len(draft), has_draft=bool(draft))
-                        self.drafted += len(draft)
-                    except LostStepError:
-                        self._holder = None
-                if self._holder is not history:  # also at the first token, and after any other use of the model
-                    self._holder = history
-                    ready, draft = sequence.restore(history[:prompted], history[prompted:]), []
-                token = sampler.pick(ready[0], history)
-                if draft[:1] == [token]:
-                    ready, draft, self.accepted = ready[1:], draft[1:], self.accepted + 1
-                else:
-                    sequence.reject(len(draft))
-                    ready = ready[:0]
-            if token in stop_ids:
-                return
-            history.append(token)
-            yield token
+        return self.ids(self.request(prompt, max_tokens, Sampler(sampling), stop_ids))

@@ -1,8 +1,10 @@
 """Answers one query, in steps between which it can be cancelled."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
+from time import monotonic
 
+from strata_core.engine.continuation import Continuation
 from strata_core.engine.engine import Engine, checked_ids
 from strata_core.engine.query import Delta, Finish, Prompt, Query, Usage
 from strata_core.engine.sampler import Sampler, Sampling
@@ -69,34 +71,33 @@ class Generation:
             raise ParameterError(message, "logit_bias")
         self._control_stops = control_stops(self._tokenizer, query.stops)
         self.usage = Usage(sum(len(ids) for ids, _ in self._prompts))
+        self.started = 0.0  # the time of its first step
+        self._counted = 0  # the prompts whose reused tokens `usage` has
 
     def steps(self) -> Iterator[Delta]:
-        """Yields a delta, which may be empty, after each prefill chunk and each decoded token."""
+        """Yields a delta, which may be empty, for each token."""
+        return filter(None, self.deltas(waits=True))
+
+    def deltas(self, waits: bool) -> Generator[Delta | None, None, None]:
+        """Yields the same. Unless it `waits`, it yields None where the caller must run a step of the model."""
         query = self._query
         for number, (ids, chat) in enumerate(self._prompts):
             first, given, scores = number * query.choices, query.prompts[number], []
             if query.echo and query.top_logprobs is not None:
+                self.started = self.started or monotonic()
                 for rows in self._model.prompt_scores(ids, query.top_logprobs):
                     scores += rows
-                    yield Delta(first)
-            else:
-                yield from self._prefill(first, ids)
+                    yield None
             for choice in range(query.choices):
                 if query.echo:
                     text = given if isinstance(given, str) else self._tokenizer.decode(ids)
                     yield Delta(first + choice, [Text(text)], scores)
                 seed = None if query.sampling.seed is None else query.sampling.seed + choice
-                yield from self._choice(first + choice, ids, chat, replace(query.sampling, seed=seed))
+                yield from self._choice(first + choice, ids, chat, replace(query.sampling, seed=seed), waits)
 
-    def _prefill(self, index: int, ids: list[int]) -> Iterator[Delta]:
-        """Reads all but the last chunk. Each call, like the generation after them, reuses the last one's KV cache."""
-        cached, chunk = self._model.prefill_plan(ids)
-        self.usage.cached += cached
-        for end in range(cached + chunk, len(ids), chunk):
-            next(self._model.continuation(ids[:end], 1, Sampling(), frozenset()))
-            yield Delta(index)
-
-    def _choice(self, index: int, ids: list[int], chat: ChatPrompt | None, sampling: Sampling) -> Iterator[Delta]:
+    def _choice(
+        self, index: int, ids: list[int], chat: ChatPrompt | None, sampling: Sampling, waits: bool
+    ) -> Iterator[Delta | None]:
         query, usage = self._query, self.usage
         room = self._capacity - len(ids) + 1  # the last token generated never enters the KV cache
         left = room if query.max_tokens is None else min(room, query.max_tokens)
@@ -104,15 +105,23 @@ class Generation:
         sampler, stops, has_calls = Sampler(sampling, constraint, query.top_logprobs), StopFilter(query.stops), False
         ends = frozenset() if query.ignores_eos and not constraint else self._tokenizer.stop_ids
 
-        for token in self._model.sample(ids, left, sampler, ends.union(self._control_stops)):
+        separators = frozenset(self._tokenizer.control_ids.values())
+        request = self._model.request(ids, left, sampler, ends.union(self._control_stops), False, separators)
+        for sampled in self._model.tokens(request, waits):
+            if not sampled:
+                yield None
+                continue
+            token, score = sampled
+            self._count_prompt(index, request)
             parts = list(_before_stop(parser.push(token), stops))
             has_calls |= any(isinstance(part, ToolCall) for part in parts)
             left -= 1
             usage.generated += 1
             usage.reasoning += parser.is_reasoning
-            yield Delta(index, parts, [sampler.last_score] if sampler.last_score else ())
+            yield Delta(index, parts, [score] if score else ())
             if stops.found:
                 break
+        self._count_prompt(index, request)
         parts = [*_before_stop(parser.flush(), stops), *_held_text(stops)]
         if not left and not stops.found:
             finish = Finish("length")
@@ -121,6 +130,12 @@ class Generation:
         else:
             finish = Finish("stop", stops.found or self._control_stops.get(sampler.last_token))
         yield Delta(index, parts, finish=finish)
+
+    def _count_prompt(self, index: int, request: Continuation) -> None:
+        """Notes how a prompt's first choice started, once it has."""
+        self.started = self.started or request.started
+        if index == self._counted * self._query.choices:
+            self.usage.cached, self._counted = self.usage.cached + request.reused, self._counted + 1
 
 
 def _before_stop(parts: Iterable[Part], stops: StopFilter) -> Iterator[Part]:

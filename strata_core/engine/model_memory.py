@@ -6,6 +6,7 @@ import numpy as np
 
 from strata_core import ops
 from strata_core.engine.context_plan import ContextPlanner, context_limit
+from strata_core.engine.host_pages import HostPages
 from strata_core.engine.memory_plan import chunk_sizes, plan_memory
 from strata_core.engine.page_supply import PageSupply
 from strata_core.engine.placement import place_weights
@@ -18,8 +19,15 @@ from strata_core.kv.cache import SequenceCache
 from strata_core.models.architectures import Network
 from strata_core.ops.tensor import NULL, Tensor
 from strata_core.runtime.backend import Backend
+from strata_core.runtime.memory import LINE
 from strata_core.runtime.queue import open_queues
 from strata_core.runtime.self_check import build_and_check
+from strata_core.util.sizes import MIB, round_up
+
+_SLOT_SHARE = (
+    1 / 64
+)  # of free memory, the most that further sequences' tables and states take unless they are asked for
+_CONVERSATION_BYTES, _CONVERSATION_SHARE = 8192 * MIB, 1 / 4  # an automatic conversation cache, and of the spare RAM
 
 
 class ModelMemory:
@@ -40,7 +48,10 @@ class ModelMemory:
         # The first trace finds the KV caches and states, and refuses bad options before anything is compiled.
         wanted_chunk = chunk_sizes(backend, request, capacity, top_k)[0]
         first = traced(wanted_chunk, False, backend.has_tiles)
-        context = ContextPlanner(self.cache, max_context is None, top_k, may_borrow=request.expert_cache.unit == "auto")
+        self.slots = request.parallel or self._affordable_slots(drafts)
+        context = ContextPlanner(
+            self.cache, max_context is None, top_k, request.expert_cache.unit == "auto", self.slots
+        )
         build_and_check(backend, network.types)
         is_chunked = backend.has_tiles and any(
             isinstance(op, ops.ChunkedDeltaRule) for op in first.prefill.whole.operations
@@ -51,15 +62,12 @@ class ModelMemory:
         for entry in self.cache.entries.values():
             memory.bind([entry.tensor], entry.purpose)
         self.page_tables = {
-            layout: memory.empty((layout.rows, len(layout.sizes)), np.uint64, "page tables")
+            layout: memory.empty((self.slots * layout.rows, len(layout.sizes)), np.uint64, "page tables")
             for layout in self.cache.layouts.values()
         }
         for layout, table in self.page_tables.items():
             layout.place(table)
-        states = list(self.cache.states.values())
-        self.states = memory.bind(states, "recurrent state") if states else NULL
-        count = (1 + drafts) * bool(states)  # one near the prompt's end, and one before each draft
-        self.checkpoints = [memory.allocate(self.states.nbytes, "recurrent state") for _ in range(count)]
+        self.states = self._allocate_states(self.slots * (1 + drafts))  # each slot's, and then its copy before a draft
 
         weights = network.weights.resident
         kv_bytes = context.demand(context.lengths[0], wanted_chunk).own_bytes()
@@ -99,3 +107,28 @@ class ModelMemory:
                 expects_loans=self.context.expects_loans,
             )
         self.pages = PageSupply(backend, self.context, self.expert_cache, pools)
+        self.host_pages = HostPages(backend, self.queues.main, self.context.page_bytes)
+        # A batch with more experts than a pool has slots would run in waves, which is slower than taking turns.
+        self.parallel = request.parallel or min([self.slots, *(pool.plan.slots // top_k for pool in pools)])
+        usual = min(_CONVERSATION_BYTES, int(_CONVERSATION_SHARE * (memory.pinnable - placement.paged_bytes)))
+        self.conversation_bytes = max(0, usual) if request.conversation_bytes is None else request.conversation_bytes
+
+    def _state_bytes(self) -> int:
+        """Returns the size of one sequence's recurrent states, in whole pages, as which they are saved."""
+        return round_up(
+            sum(round_up(state.nbytes, LINE) for state in self.cache.states.values()), self.cache.page_bytes
+        )
+
+    def _affordable_slots(self, drafts: bool) -> int:
+        tables = sum(8 * layout.rows * len(layout.sizes) for layout in self.cache.layouts.values())
+        each = tables + (1 + drafts) * self._state_bytes()
+        return min(MAX_DECODE_TOKENS, 1 + int(_SLOT_SHARE * self.backend.memory.free_bytes()) // each)
+
+    def _allocate_states(self, copies: int) -> Tensor:
+        """Returns [copies, bytes], or NULL. The layers' own tensors lie in the first row."""
+        if not (states := list(self.cache.states.values())):
+            return NULL
+        nbytes = self._state_bytes()
+        self.cache.state_stride.set(nbytes // 4)
+        others = Tensor((copies * nbytes - sum(round_up(state.nbytes, LINE) for state in states),), np.uint8)
+        return self.backend.memory.bind([*states, others], "recurrent state").view(copies, nbytes)

@@ -49,12 +49,12 @@ class PageSupply:
             self.allocator.add(block.address + size * np.arange(count))
             pages -= count
 
-    def _borrow(self, pages: int) -> None:
-        """Borrows slots for at least this many pages, if there are enough. Every pool lends the same share."""
+    def borrow(self, pages: int) -> bool:
+        """Borrows slots until this many pages are free, or returns False. Every pool lends the same share."""
         size = self._plan.page_bytes
         total = sum(slots * pool.plan.slot_pages(size) for pool, slots in self._lendable.items())
-        if not self._experts or (wanted := self._lent_pages() + pages) > total:
-            return
+        if not self._experts or (wanted := self._lent_pages() + pages - self.allocator.free) > total:
+            return False
         for pool, lendable in self._lendable.items():
             if (count := -(-wanted * lendable // total) - pool.lent) > 0:
                 slots = self._experts.lend(pool, count)
@@ -62,22 +62,29 @@ class PageSupply:
                 first, each = self.allocator.count, addresses.shape[1]
                 self._blocks += [_Block(first + i * each, pool, slot) for i, slot in enumerate(slots.tolist())]
                 self.allocator.add(addresses.ravel())
+        return True
 
-    def provide(self, pages: int, tokens: int) -> None:
-        """Sees that the allocator has this many free pages, for a context of `tokens`."""
+    def provide(self, pages: int) -> bool:
+        """Returns whether the allocator has this many free pages, after adding what free memory allows."""
         allocator, size = self.allocator, self._plan.page_bytes
         if pages > allocator.free:
             rounded = round_up((pages - allocator.free) * size, _BLOCK_BYTES) // size
             own_left = self._plan.own_pages - (allocator.count - self._lent_pages())
             with suppress(NoRoomError):  # another program may have taken the memory
                 self._allocate(min(rounded, own_left), "further keys and values")
-        if pages > allocator.free:
-            self._borrow(pages - allocator.free)
-        if pages > allocator.free:
-            raise NoRoomError(
-                f"no room for {format_size((pages - allocator.free) * size)} more of KV cache, for {tokens:,} tokens: "
-                "memory that was free when the model was loaded has been taken"
-            )
+        return pages <= allocator.free
+
+    def refusal(self, pages: int, tokens: int) -> str:
+        """Returns the message for a context of `tokens` that lacks this many pages."""
+        return (
+            f"no room for {format_size(pages * self._plan.page_bytes)} more of KV cache, for {tokens:,} tokens: "
+            "memory that was free when the model was loaded has been taken"
+        )
+
+    @property
+    def first_lent(self) -> int:
+        """The first page that lies in an expert's slot, or else the number of pages."""
+        return next((block.first for block in self._blocks if isinstance(block.source, Pool)), self.allocator.count)
 
     def trim(self) -> None:
         """Gives back the blocks past the last page in use."""

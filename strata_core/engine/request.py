@@ -21,6 +21,8 @@ class Request:
     chunk: int  # most tokens of a prefill at a time; 0 leaves it to the tables
     chunk_may_yield: bool  # whether it may shrink to leave more for an automatic cache
     kv: str = KV_TYPES[0]  # the type of the KV cache
+    parallel: int = 0  # the sequences that decode together; 0 leaves it to the plan
+    conversation_bytes: int | None = None  # for the pages of idle sequences; None leaves it to the size of the RAM
 
 
 def parse_request(

@@ -12,6 +12,9 @@ from strata_core.engine.tracing import MAX_DECODE_TOKENS, ForwardPass
 from strata_core.engine.weight_loader import copy_weights
 from strata_core.experts.profiles.history import History
 from strata_core.experts.runner import ExpertRunner
+from strata_core.kv.prefix import CachedSequence
+from strata_core.nn.step import SEGMENT_WORDS
+from strata_core.ops.tensor import Tensor
 from strata_core.runtime.memory import host_view
 from strata_core.weights.disk import Disk
 from strata_core.weights.gguf_file import FileTensor
@@ -26,12 +29,13 @@ class ModelRunner:
     def __init__(self, memory: ModelMemory, history: History) -> None:
         self._memory, self._programs, backend = memory, memory.programs, memory.backend
         self.plan, self.context, self.chunk_multiple = memory.plan, memory.context, memory.chunk_multiple
-        self.is_recurrent = bool(memory.states)
+        self.is_recurrent, self.parallel = bool(memory.states), memory.parallel
+        self.has_windows = any(layout.window for layout in memory.page_tables)
         copy_weights(backend.memory, memory.to_copy, memory.disk)
         for table, _, contents in memory.cache.entries.values():
             if contents:
                 backend.memory.upload(table, contents())
-        self.pager = Pager(backend.memory, memory.pages, memory.page_tables, self.context.page_bytes)
+        self.pager = Pager(memory)
         experts = None
         if cache := memory.expert_cache:
             top_k = cache.experts.top_k
@@ -41,28 +45,38 @@ class ModelRunner:
         self.executor = Executor(backend, _KEPT_GRAPHS, memory.queues, experts)
 
         inputs = self._programs.pinned_inputs
-        self._position, self._last_row, self._logit_rows = map(
-            host_view, (inputs.position, inputs.last_row, inputs.logit_rows)
-        )
+        self._segments, self._logit_rows = host_view(inputs.segments), host_view(inputs.logit_rows)
         self._table_rows = {lookup: host_view(rows).view(np.uint8) for lookup, rows in inputs.table_rows.items()}
         self._logits: Logits = host_view(self._programs.pinned_logits)
 
-    def _write_header(self, position: int, tokens: int, logit_rows: range) -> None:
-        self._position[0], self._last_row[0], self._logit_rows[: len(logit_rows)] = position, tokens - 1, logit_rows
+    def most_pages(self, tokens: int) -> int:
+        """Returns the most pages that a sequence of this length holds while it runs."""
+        return self._memory.cache.most_pages(min(tokens, self.context.tokens), self.plan.chunk)
 
-    def _run(self, forward: ForwardPass, ids: Sequence[int], first: int, position: int, logit_rows: int) -> Logits:
-        tokens = len(ids) - first
-        self._write_header(position, tokens, range(tokens - logit_rows, tokens))
-        for lookup in forward.lookups:
-            rows = _table_rows(lookup.table, lookup.row_ids(ids, first).ravel(), self._memory.disk)
-            self._table_rows[lookup][: rows.size] = rows.ravel()
+    def _run(self, forward: ForwardPass, tokens: int, logit_rows: int) -> Logits:
+        self._logit_rows[:logit_rows] = tuple(range(tokens - logit_rows, tokens))
         program = forward.whole if logit_rows else forward.body
         self.executor.run(program, tokens, logit_rows, can_repeat=not self.is_recurrent)
         return self._logits[:logit_rows]
 
-    def forward(self, ids: Sequence[int], first: int, is_prefill: bool, logit_rows: int) -> Logits:
-        """Runs the model on a sequence's `ids` from position `first` on. Returns the logits after the last few."""
-        return self._run(self._programs.prefill if is_prefill else self._programs.decode, ids, first, first, logit_rows)
+    def _gather(self, forward: ForwardPass, ids: Sequence[int], first: int, row: int) -> None:
+        """Writes the embedding rows of `ids[first:]` to the step's inputs, from this row on."""
+        for lookup in forward.lookups:
+            rows = _table_rows(lookup.table, lookup.row_ids(ids, first).ravel(), self._memory.disk)
+            start = row and row * lookup.token_bytes
+            self._table_rows[lookup][start : start + rows.size] = rows.ravel()
+
+    def forward(self, sequences: Sequence[CachedSequence], is_prefill: bool, logit_rows: int) -> Logits:
+        """Runs each sequence's ids beyond its length, and returns the last rows' logits. A prefill takes only one."""
+        forward, row = self._programs.prefill if is_prefill else self._programs.decode, 0
+        segments: list[int | None] = []
+        for sequence in sequences:
+            count = len(sequence.ids) - sequence.length
+            segments += (sequence.length, sequence.slot, row, row + count) * (1 if is_prefill else count)
+            self._gather(forward, sequence.ids, sequence.length, row)
+            row += count
+        self._segments[: len(segments)] = segments
+        return self._run(forward, row, logit_rows)
 
     def prefill_logits(self, rows: range) -> Logits:
         """Returns the logits after some tokens of the prefill that has just run."""
@@ -70,20 +84,30 @@ class ModelRunner:
         self.executor.run(self._programs.prefill.head, 0, len(rows))
         return self._logits[: len(rows)]
 
-    def draft(self, token: int, position: int, is_first: bool) -> Logits:
-        """Returns the MTP head's logits after a token that the model has not read."""
-        return self._run(self._programs.drafts[is_first], [token], 0, position, 1)
+    def draft(self, sequence: CachedSequence, ids: Sequence[int]) -> Logits:
+        """Returns the MTP head's logits after the last of some further ids, which the model has not read."""
+        forward = self._programs.drafts[len(ids) == 1]
+        self._segments[:SEGMENT_WORDS] = sequence.length + len(ids) - 1, sequence.slot, 0, 1
+        self._gather(forward, ids, len(ids) - 1, 0)
+        return self._run(forward, 1, 1)
 
-    def replay(self, position: int, tokens: int) -> None:
-        """After rejected draft tokens, reruns the recurrences from the checkpoint over the accepted ones."""
-        self._write_header(position, tokens, range(0))
-        self.executor.run(self._programs.decode.replay, tokens, 0)
+    def _states(self, sequence: CachedSequence) -> tuple[Tensor, Tensor]:
+        """Returns a sequence's recurrent state, and its copy from before a draft."""
+        assert sequence.slot is not None
+        return self._memory.states[sequence.slot], self._memory.states[self._memory.slots + sequence.slot]
 
-    def save_state(self, checkpoint: int) -> None:
-        self._memory.backend.memory.copy(self._memory.checkpoints[checkpoint], self._memory.states)
+    def save_state(self, sequence: CachedSequence) -> None:
+        state, copy = self._states(sequence)
+        self._memory.backend.memory.copy(copy, state)
 
-    def restore_state(self, checkpoint: int) -> None:
-        self._memory.backend.memory.copy(self._memory.states, self._memory.checkpoints[checkpoint])
+    def replay(self, accepted: Sequence[tuple[CachedSequence, range]]) -> None:
+        """After rejected draft tokens, reruns the recurrences from the saved states over the accepted rows."""
+        segments = self._segments.reshape(-1, SEGMENT_WORDS)
+        segments[:] = 0  # which leaves the other sequences alone
+        for sequence, rows in accepted:
+            self._memory.backend.memory.copy(*self._states(sequence))
+            segments[rows] = sequence.length - len(rows), sequence.slot, rows.start, rows.stop
+        self.executor.run(self._programs.decode.replay, rows.stop, 0)
 
 
 def _table_rows(table: FileTensor, rows: NDArray[np.integer], disk: Disk | None) -> NDArray[np.uint8]:

@@ -6,55 +6,91 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata_core.engine.runner import Logits, ModelRunner
-from strata_core.engine.tracing import MAX_DECODE_TOKENS
-from strata_core.kv.prefix import CachedTokens
+from strata_core.kv.checkpoints import checkpoint_positions
 from strata_core.nn.step import MAX_LOGIT_ROWS
+from strata_core.ops import PAGE_TOKENS
 from strata_core.util.errors import InputError, StrataError
-
-_PROMPT_TAIL = 8  # a template may rewrite this many of a prompt's last tokens once they have been answered
-_AT_PROMPT, _AT_DRAFT = 0, 1  # a recurrent model's checkpoints: near the last prompt's end, and before the last draft
 
 
 class Sequence:
-    """The tokens in a model's KV cache. The logits that it returns are valid until its next call."""
+    """Tokens in a model's KV cache. The logits that it returns are valid until the model's next step.
+
+    A step of another sequence may set it aside, and if RAM is short then empty it. If a step of its own is
+    interrupted, only `clear`, `close` or `start` may follow.
+    """
 
     def __init__(self, runner: ModelRunner) -> None:
-        self._runner, self._pager, self._cached = runner, runner.pager, CachedTokens(runner.is_recurrent)
+        self._runner, self._pager, self._cached = runner, runner.pager, runner.pager.empty_sequence()
         self.capacity, self.chunk = runner.context.tokens, runner.plan.chunk
-        self._draft_start = 0
+        self._checkpoints: list[int] = []  # the positions at which `read_prompt` keeps one
 
     @property
     def length(self) -> int:
-        return len(self._cached.ids)
+        return self._cached.length
+
+    def overflow(self, tokens: int) -> InputError:
+        remedy = self._runner.context.remedy("max_context")
+        return InputError(f"{tokens:,} tokens overflow the context of {self.capacity:,}: {remedy}")
 
     def require_capacity(self, tokens: int) -> None:
         if tokens > self.capacity:
-            remedy = self._runner.context.remedy("max_context")
-            raise InputError(f"{tokens:,} tokens overflow the context of {self.capacity:,}: {remedy}")
+            raise self.overflow(tokens)
 
     def require_room(self, tokens: int) -> None:
         self.require_capacity(self.length + tokens)
 
-    def reusable(self, prompt: abc.Sequence[int]) -> int:
-        shared = self._cached.reusable(prompt)
-        return shared if self._pager.can_resume(shared) else 0
-
-    def _rewind(self, length: int) -> None:
-        self._pager.rewind()
-        self._cached.truncate(length)
+    def reusable(self, prompt: list[int], is_exact: bool = True) -> int:
+        """Returns how many of a prompt's tokens the prefix cache holds. Unless `is_exact`, generated ones count."""
+        return self._pager.match(prompt, is_exact).reused
 
     def clear(self) -> None:
-        self._rewind(0)  # at position 0 the kernels ignore a recurrent state
+        self._pager.drop(self._cached)
+
+    def close(self, keeps_end: bool = False) -> None:
+        """Leaves its tokens to the prefix cache, and is empty. `keeps_end` saves a recurrent state there too."""
+        cached, self._cached = self._cached, self._pager.empty_sequence()
+        if cached.length and keeps_end and self._runner.is_recurrent:
+            self._pager.add_checkpoint(cached, cached.length)
+        self._pager.close(cached)
+
+    def start(self, prompt: list[int], is_exact: bool = True, separators: abc.Container[int] = ()) -> None:
+        """Holds as much of a prompt as is reusable. `separators` are the tokens between its messages."""
+        runner = self._runner
+        self.close()
+        self._pager.share(self._cached, match := self._pager.match(prompt, is_exact))
+        if runner.is_recurrent or runner.has_windows:
+            multiple = runner.chunk_multiple if runner.is_recurrent else PAGE_TOKENS
+            self._checkpoints = checkpoint_positions(prompt, match.reused, match.shared, separators, multiple)
+
+    def read_prompt(self, prompt: list[int], company: abc.Iterable["Sequence"] = ()) -> Logits:
+        """Prefills the next chunk of the prompt that was started. The last chunk returns the logits after it."""
+        first = self.length
+        stop = min(first + self.chunk, len(prompt))
+        positions = [position for position in self._checkpoints if first < position <= stop]
+        if positions and self._runner.is_recurrent:  # a state can only be saved between steps
+            positions, stop = positions[:1], positions[0]
+        self.reserve(stop - first, company)
+        logits = self._run(prompt[first:stop], True, int(stop == len(prompt)))
+        for position in positions:
+            self._pager.add_checkpoint(self._cached, position)
+        return logits
+
+    def reserve(self, tokens: int, company: abc.Iterable["Sequence"] = ()) -> None:
+        """Takes a slot, and pages for this many more tokens, from any sequence but those of its `company`."""
+        cached = self._cached
+        if cached.length + tokens > cached.covered:
+            self._pager.cover(cached, cached.length + tokens, [other._cached for other in company])
 
     def _run(self, ids: abc.Sequence[int], is_prefill: bool, logit_rows: int) -> Logits:
-        """Runs one step on these tokens. If that is interrupted, only `clear` or `restore` may follow."""
-        first = self.length
-        if first + len(ids) > self._pager.covered:
-            self._pager.cover(first, first + len(ids), self._cached.prefilled)
-        self._cached.ids.extend(ids)
-        logits = self._runner.forward(self._cached.ids, first, is_prefill, logit_rows)
+        self.reserve(len(ids))
+        cached = self._cached
+        cached.ids[(first := cached.length) :] = ids
+        logits = self._runner.forward([cached], is_prefill, logit_rows)
+        cached.length = len(cached.ids)
         if is_prefill:
-            self._cached.mark_prefilled(first)
+            cached.prompted = cached.length
+            if cached.exact == first and first % self._runner.chunk_multiple == 0:
+                cached.exact = cached.length
         return logits
 
     def prefill(self, ids: abc.Sequence[int], logit_rows: int = 1) -> Logits:
@@ -76,43 +112,46 @@ class Sequence:
                     raise StrataError("the model gave logits that are not finite; its weights may be damaged")
                 yield logits
 
-    def decode(self, ids: abc.Sequence[int], logit_rows: int = 1, has_draft: bool = False) -> Logits:
+    def decode(self, ids: abc.Sequence[int], logit_rows: int = 1) -> Logits:
         """Adds up to MAX_DECODE_TOKENS in one step, and returns the logits after the last few."""
         self.require_room(len(ids))
-        if has_draft and self._runner.is_recurrent:
-            self._runner.save_state(_AT_DRAFT)
-            self._draft_start = self.length
         return self._run(ids, False, logit_rows)
-
-    def reject(self, count: int) -> None:
-        """Takes back the last tokens of the decode step with a draft that has just run, though not its first."""
-        if count:
-            self._cached.truncate(self.length - count)
-            if self._runner.is_recurrent:
-                self._runner.restore_state(_AT_DRAFT)
-                self._runner.replay(self._draft_start, self.length - self._draft_start)
 
     def draft(self, ids: abc.Sequence[int]) -> NDArray[np.float32]:
         """Returns the MTP head's logits after `ids`, which are not added. The last call had all but their last."""
         self.require_room(len(ids))
-        if (stop := self.length + len(ids)) > self._pager.covered:
-            self._pager.cover(self.length, stop, self._cached.prefilled)
-        return np.asarray(self._runner.draft(ids[-1], stop - 1, is_first=len(ids) == 1)[0])
+        self.reserve(len(ids))
+        return np.asarray(self._runner.draft(self._cached, ids)[0])
 
-    def restore(self, prompt: abc.Sequence[int], generated: abc.Sequence[int]) -> Logits:
-        """Holds just these tokens, with the bits that an unbroken generation has, and returns the last one's logits."""
-        runner, cached, reused = self._runner, self._cached, self.reusable(prompt)
-        self._rewind(reused)
-        if runner.is_recurrent:
-            if reused:
-                runner.restore_state(_AT_PROMPT)
-            if (settled := (len(prompt) - _PROMPT_TAIL) // runner.chunk_multiple * runner.chunk_multiple) > reused:
-                self.prefill(prompt[reused:settled], logit_rows=0)
-                cached.checkpoint = 0  # until the copy is whole
-                runner.save_state(_AT_PROMPT)
-                cached.checkpoint = settled
-        logits = self.prefill(prompt[self.length :])
-        for first in range(0, len(generated), MAX_DECODE_TOKENS):
-            is_last = first + MAX_DECODE_TOKENS >= len(generated)
-            logits = self.decode(generated[first : first + MAX_DECODE_TOKENS], int(is_last))
+    @staticmethod
+    def decode_batch(batch: abc.Mapping["Sequence", list[int]]) -> Logits:
+        """Adds each sequence's ids, MAX_DECODE_TOKENS in all, in one step. Returns the logits after every one.
+
+        A sequence's tokens after its first are a draft, which `reject` can take back.
+        """
+        sequences = []
+        for sequence, ids in batch.items():
+            sequence.reserve(len(ids), batch)
+            runner, cached = sequence._runner, sequence._cached
+            if len(ids) > 1 and runner.is_recurrent:
+                runner.save_state(cached)
+            cached.ids[cached.length :] = ids
+            sequences.append(cached)
+        logits = runner.forward(sequences, False, sum(map(len, batch.values())))
+        for cached in sequences:
+            cached.length = len(cached.ids)
         return logits
+
+    @staticmethod
+    def reject(batch: abc.Mapping["Sequence", list[int]], counts: abc.Sequence[int]) -> None:
+        """Takes back this many of each sequence's last tokens, from the `decode_batch` that has just run."""
+        runner, replayed, row = next(iter(batch))._runner, [], 0
+        for (sequence, ids), count in zip(batch.items(), counts, strict=True):
+            cached = sequence._cached
+            cached.length -= count
+            del cached.ids[cached.length :]
+            if count:
+                replayed.append((cached, range(row, row + len(ids) - count)))
+            row += len(ids)
+        if replayed and runner.is_recurrent:
+            runner.replay(replayed)

@@ -1,4 +1,4 @@
-"""Describes what a sequence keeps on the device between steps: KV caches, recurrent states and position tables."""
+"""Describes what sequences keep on the device between steps: KV caches, recurrent states and position tables."""
 
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -8,8 +8,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from strata_core import ops
 from strata_core.kv.layout import TableLayout
-from strata_core.ops.tensor import Tensor
+from strata_core.ops.tensor import Dim, Tensor
 from strata_core.util.errors import InputError
+
+_USUAL_PAGE_BYTES = 1 << 15
 
 
 class Entry(NamedTuple):
@@ -25,6 +27,7 @@ class SequenceCache:
         self.capacity, self._is_int8 = capacity, kv_type == "int8"
         self.entries: dict[Hashable, Entry] = {}
         self.states: dict[Hashable, Tensor] = {}
+        self.state_stride = Dim((1 << 31) - 1)  # as in ops.Batch; it is known once every layer has been traced
         self.layouts: dict[int, TableLayout] = {}  # by sliding window
 
     def tensor(
@@ -35,13 +38,13 @@ class SequenceCache:
         type: DTypeLike = np.float32,
         contents: Callable[[], NDArray[np.float32]] | None = None,
     ) -> Tensor:
-        """Returns a tensor that needs no checkpoint: it is constant, or can be cut back to any position."""
+        """Returns a tensor that all sequences share: a constant, or the result of a step."""
         if key not in self.entries:
             self.entries[key] = Entry(Tensor(shape, type), purpose, contents)
         return self.entries[key].tensor
 
     def state(self, key: Hashable, *shape: int) -> Tensor:
-        """Returns a recurrent state. Each token overwrites it, so a sequence can go back only to a checkpoint."""
+        """Returns slot 0's recurrent state. Each token overwrites it, so only a checkpoint can be gone back to."""
         return self.states.setdefault(key, Tensor(shape))
 
     def _layout(self, window: int) -> TableLayout:
@@ -61,13 +64,15 @@ class SequenceCache:
     def index(self, key: Hashable, size: int, heads: int, group_size: int) -> ops.Index:
         """Returns the cache of a layer's indexer."""
         layout = self._layout(0)
+        if ops.PAGE_TOKENS % group_size:  # a group's pooled key lies in the page where the group starts
+            layout.reach = group_size - 1
         pages = layout.columns(key, 1, ops.index_page_bytes(size, group_size))
         return ops.Index(pages, layout.stride, size, heads, group_size, self.capacity)
 
     @property
     def page_bytes(self) -> int:
-        """The size in which pages are allocated, which is that of the largest. A model with none gets a byte."""
-        return max((max(layout.sizes) for layout in self.layouts.values()), default=1)
+        """The size in which pages are allocated, which is that of the largest."""
+        return max((max(layout.sizes) for layout in self.layouts.values()), default=_USUAL_PAGE_BYTES)
 
     def most_pages(self, tokens: int, chunk: int) -> int:
         """Returns the most pages that a sequence of this length holds, if no step is longer than `chunk`."""

@@ -25,6 +25,7 @@ class TableLayout:
 
     def __init__(self, capacity: int, window: int) -> None:
         self.rows, self.window = rows_for(capacity), window
+        self.reach = 0  # a token may also write to the page of one this far before it
         self.stride = Dim(_MAX_COLUMNS)  # a layer's operations are made before the later layers' columns are known
         self.sizes: list[int] = []  # the bytes of each column's pages
         self._views: dict[Hashable, tuple[Tensor, int]] = {}  # with their first columns
@@ -55,9 +56,12 @@ class TableLayout:
             first += page[-1] + 1
         return pages, offsets
 
-    def rows_used(self, first: int, stop: int) -> slice:
+    def rows_used(self, first: int, stop: int) -> range:
         """Returns the rows that the tokens at positions [first, stop) write or attend to."""
-        return slice(max(0, first + 1 - self.window) // PAGE_TOKENS if self.window else 0, rows_for(stop))
+        return range(max(0, first + 1 - self.window) // PAGE_TOKENS if self.window else 0, rows_for(stop))
+
+    def rows_written(self, first: int, stop: int) -> range:
+        return range(max(0, first - self.reach) // PAGE_TOKENS, rows_for(stop))
 
     def most_rows(self, tokens: int, chunk: int) -> int:
         """Returns the most rows that a sequence of this length holds, if no step is longer than `chunk`."""

@@ -1,49 +1,37 @@
 """Keeps track of the pages that one sequence holds in one page table."""
 
-import numpy as np
-from numpy.typing import NDArray
-
 from strata_core.kv.allocator import PageAllocator
+from strata_core.kv.block import Block
 from strata_core.kv.layout import REWIND_TOKENS, TableLayout
 
 
 class PageTable:
-    """The host's side of a page table. A row is held whole or not at all."""
+    """The host's side of a page table. A row is held whole or not at all. A shared one is copied on write."""
 
-    def __init__(self, layout: TableLayout, page_bytes: int, allocator: PageAllocator) -> None:
-        self._layout, self._allocator = layout, allocator
-        self._page_of_column, self._offsets = layout.packing(page_bytes)
-        self._pages = np.empty((layout.rows, layout.pages_per_row(page_bytes)), np.int32)
-        self._is_held = np.zeros(layout.rows, bool)
+    def __init__(self, layout: TableLayout) -> None:
+        self.layout = layout
+        self.rows: dict[int, Block] = {}
 
     def can_resume(self, length: int) -> bool:
         """Returns whether a token at this position would find all that it attends to."""
-        return bool(self._is_held[self._layout.rows_used(length, length)].all())
+        return all(row in self.rows for row in self.layout.rows_used(length, length))
 
-    def release_unused(self, first: int, stop: int, prefilled: int) -> None:
-        """Keeps the rows for tokens at [first, stop), and for a later prompt that parts shortly before `prefilled`."""
-        is_unused = self._is_held.copy()
-        for positions in (first, stop), (prefilled - REWIND_TOKENS, prefilled):
-            is_unused[self._layout.rows_used(*positions)] = False
-        self._is_held[is_unused] = False
-        self._allocator.release(self._pages[is_unused])
+    def share(self, source: "PageTable", rows: range) -> None:
+        """Adds those of these rows that only the source has."""
+        self.rows |= {row: source.rows[row].share() for row in rows if row in source.rows and row not in self.rows}
 
-    def forget(self) -> None:
-        """Holds nothing from now on, and leaves the allocator as it is."""
-        self._is_held[:] = False
+    def release_unused(self, first: int, stop: int, prompted: int) -> None:
+        """Keeps the rows for tokens at [first, stop), and for a later prompt that parts shortly before `prompted`."""
+        used, kept = self.layout.rows_used(first, stop), self.layout.rows_used(prompted - REWIND_TOKENS, prompted)
+        for row in [row for row in self.rows if row not in used and row not in kept]:
+            self.rows.pop(row).release()
 
-    def _missing(self, first: int, stop: int) -> NDArray[np.intp]:
-        used = self._layout.rows_used(first, stop)
-        return int(used.start) + np.flatnonzero(~self._is_held[used])
+    def shared_writes(self, first: int, stop: int) -> list[int]:
+        """Returns the rows that tokens at [first, stop) would write, and that others also hold."""
+        return [row for row in self.layout.rows_written(first, stop) if row in self.rows and self.rows[row].users > 1]
 
-    def pages_missing(self, first: int, stop: int) -> int:
-        return len(self._missing(first, stop)) * self._pages.shape[1]
-
-    def fill(self, first: int, stop: int) -> tuple[int, NDArray[np.int64]]:
-        """Takes pages for tokens at [first, stop). Returns the first new row, and the entries up to the last."""
-        rows = self._missing(first, stop)
-        width = self._pages.shape[1]
-        self._pages[rows], self._is_held[rows] = self._allocator.take(len(rows) * width).reshape(-1, width), True
-        changed = slice(rows[0], rows[-1] + 1) if len(rows) else slice(0, 0)
-        addresses = self._allocator.addresses(self._pages[changed])
-        return int(changed.start), addresses.take(self._page_of_column, axis=1) + self._offsets
+    def lacking(self, first: int, stop: int, device: PageAllocator) -> list[int]:
+        """Returns the rows for which tokens at [first, stop) need pages: new ones, those in RAM, and copies."""
+        rows, shared = self.rows, self.shared_writes(first, stop)
+        used = self.layout.rows_used(first, stop)
+        return [row for row in used if row not in rows or rows[row].allocator is not device or row in shared]

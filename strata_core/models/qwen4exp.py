@@ -36,18 +36,18 @@ class Qwen4ExpMtp:
         """Fills the head's KV cache for the tokens that the model has just read."""
         last = step.cache.state(self, 1, self.width)  # the model's streams for the sequence's last token
         x = self.input(embedded, streams, last, step)
-        step.graph.gather(streams, step.last_row, out=last)
+        step.store_last_rows(streams, last)
         if step.is_prefill:  # the expert cache schedules a prefill through every layer
             self.layer(x, step)
         else:
             self.layer.attention(self.layer.attention_hc.read(x)[0], step)
 
     def draft(self, embedded: Tensor, step: Step, is_first: bool) -> Tensor:
-        drafted = step.cache.tensor((self, "drafted"), "recurrent state", (1, self.width))  # the head's own streams
+        drafted = step.cache.state((self, "drafted"), 1, self.width)  # the head's own streams
         before = step.cache.state(self, 1, self.width) if is_first else drafted
         x = self.layer(self.input(embedded, NULL, before, step), step)
         hidden, _ = self.output_hc.read(x)
-        step.graph.gather(x, step.last_row, out=drafted)
+        step.store_last_rows(x, drafted)
         return hidden
 
 

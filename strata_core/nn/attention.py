@@ -84,7 +84,7 @@ class Attention:
             ops.Rope(
                 qkv,
                 kv,
-                step.position,
+                step.batch,
                 rope.cos_sin(step),
                 query_norm=self._norms[0],
                 key_norm=self._norms[1],
@@ -100,7 +100,7 @@ class Attention:
         attend = ops.DecodeAttention(
             qkv,
             kv,
-            step.position,
+            step.batch,
             scratch=graph.empty(
                 composite.attention_partials(step.tokens.limit, is_flash and step.is_prefill), config.heads, size + 4
             ),

@@ -57,9 +57,9 @@ class Indexer:
         config.warn_if_assumed()
         index = cache.index(self, config.size, config.heads, config.group_size)
         qk, rope, (query_norm, key_norm) = self.qk(x), config.rope, self._norms
-        rotation, coarse = (step.position, rope.cos_sin(step), rope.size), rope.coarse_cos_sin(step)
+        rotation, coarse = (step.batch, rope.cos_sin(step), rope.size), rope.coarse_cos_sin(step)
         graph.emit(ops.IndexTokens(qk, index, *rotation, query_norm, key_norm, self._epsilon, step.tokens, coarse))
 
         at_once = min(step.tokens.limit, max(ops.MAX_GEMV_TOKENS, _SCORES_AT_ONCE // groups))
         selection = ops.Selection(graph.empty(at_once, most + 1, type=np.int32), config.group_size, most)
-        return ops.ScoreGroups(qk, index, step.position, graph.empty(at_once, groups), selection, 0, step.tokens)
+        return ops.ScoreGroups(qk, index, step.batch, graph.empty(at_once, groups), selection, 0, step.tokens)

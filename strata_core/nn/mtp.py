@@ -23,5 +23,5 @@ class MtpInput:
             step.graph.empty(step.tokens * self._count, 2 * hyper.hidden),
             (self._embedding_norm, self._state_norm),
         )
-        step.graph.emit(ops.MtpNorms(hyper, embedded, streams, before, step.position, *norms, self._epsilon, paired))
+        step.graph.emit(ops.MtpNorms(hyper, embedded, streams, before, step.batch, *norms, self._epsilon, paired))
         return self.projection(paired).view(step.tokens, self._count, hyper.hidden)

@@ -69,5 +69,5 @@ class NgramEmbedding:
         graph.emit(ops.NgramGate(hyper, streams, key_value, key_norm, state_norm, output_norm, self._epsilon))
         history, convolved = step.cache.state(self, (self._taps - 1) * self._order, width), graph.empty(tokens, width)
         kernel = self._conv, self._taps, self._order
-        graph.emit(ops.CausalConv(terms, width, *kernel, history, step.position, convolved, tokens, width))
+        graph.emit(ops.CausalConv(terms, width, *kernel, history, step.batch, convolved, tokens, width))
         return streams + convolved

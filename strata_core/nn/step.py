@@ -1,4 +1,4 @@
-"""What a forward pass is given: the step's inputs on the device, and the sequence's cache."""
+"""What a forward pass is given: the step's inputs on the device, and the sequences' cache."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,8 @@ from strata_core.util.sizes import round_up
 from strata_core.weights.gguf_file import FileTensor
 
 MAX_LOGIT_ROWS = 8  # the tokens whose logits one step returns
-_HEADER_WORDS = 16
+SEGMENT_WORDS = 4  # of an ops.Segment
+_HEADER_WORDS = MAX_LOGIT_ROWS + ops.MAX_GEMV_TOKENS * SEGMENT_WORDS
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class TableLookup:
 
 
 class StepInputs:
-    """The struct that the host fills for each step, so that one recorded graph serves every position.
+    """The struct that the host fills for each step, so that one recorded graph serves every sequence and position.
 
     There is one in pinned memory, and one on the device to which a step first copies it.
     """
@@ -40,9 +41,7 @@ class StepInputs:
         sizes = [round_up(max_tokens * round_up(lookup.token_bytes, 4), 16) // 4 for lookup in lookups]
         self.words = Tensor((_HEADER_WORDS + sum(sizes),), np.int32)
         self.header = self.words[:_HEADER_WORDS]
-        self.position = self.header[0:1]  # of the first token
-        self.last_row = self.header[1:2]  # the number of tokens, less 1
-        self.logit_rows = self.header[2 : 2 + MAX_LOGIT_ROWS]
+        self.logit_rows, self.segments = self.header[:MAX_LOGIT_ROWS], self.header[MAX_LOGIT_ROWS:]
         self.table_rows = {  # as the file stores them
             lookup: self.words[_HEADER_WORDS + sum(sizes[:index]) :][:size]
             for index, (lookup, size) in enumerate(zip(lookups, sizes, strict=True))
@@ -57,7 +56,7 @@ class Step:
     ) -> None:
         self.graph, self.cache, self.prefetches_experts = graph, cache, prefetches_experts
         self.tokens, self.is_prefill = graph.tokens, graph.is_prefill
-        self.position, self.last_row = inputs.position, inputs.last_row
+        self.batch = ops.Batch(inputs.segments, not graph.is_prefill, cache.state_stride)
         self._pinned, self._inputs = pinned, inputs
         # Every step needs the token embedding's rows, which follow the header.
         self.lookups = [next(iter(inputs.table_rows))]
@@ -72,6 +71,10 @@ class Step:
         out = graph.empty(self.tokens, lookup.rows_per_token * table.shape[1])
         graph.emit(ops.Dequantise(table.type, rows, out, self.tokens * lookup.rows_per_token, table.shape[1], scale))
         return out
+
+    def store_last_rows(self, x: Tensor, state: Tensor) -> None:
+        """Keeps the row of each sequence's last token as its `state`."""
+        self.graph.emit(ops.StoreLastRows(x, state, self.batch, self.tokens, x.width))
 
 
 def _words(lookup: TableLookup) -> int:

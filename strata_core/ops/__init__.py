@@ -9,6 +9,7 @@ on that token's inputs alone, bit for bit: not on the other tokens of a call, th
 
 # ruff: noqa: F403
 from strata_core.ops.attention import *
+from strata_core.ops.batch import *
 from strata_core.ops.cache import *
 from strata_core.ops.common import *
 from strata_core.ops.common import Operation as Operation

@@ -1,5 +1,6 @@
 """The KV cache, RoPE, attention, and sparse attention's indexer."""
 
+from strata_core.ops.batch import Batch
 from strata_core.ops.common import (
     ACTIVATION_BLOCK,
     Activations,
@@ -28,7 +29,7 @@ class KvCache:
     may lie anywhere on the device. A kernel reads only the pages that hold a position which some token attends to.
     """
 
-    pages: Addresses  # [capacity / PAGE_TOKENS rounded up, kv_heads]: the page table
+    pages: Addresses  # [slots, capacity / PAGE_TOKENS rounded up, kv_heads]: each sequence's page table
     stride: Size  # of the table's rows
     kv_heads: int
     head_size: int  # a multiple of 8, and for int8 of ACTIVATION_BLOCK, up to MAX_HEAD_SIZE
@@ -51,7 +52,7 @@ class Rope(Operation):
 
     qkv: Floats  # [tokens, heads + 2 * kv_heads, head_size]
     kv: KvCache
-    position: Ints  # [1]: that of the first token
+    batch: Batch
     cos_sin: Floats  # [capacity, n, 2], where n = (head_size - unrotated) / 2
     query_norm: Floats  # [head_size], or null
     key_norm: Floats
@@ -62,7 +63,7 @@ class Rope(Operation):
     unrotated: int = 0  # elements at the end of a head that RoPE leaves alone
     biases: Floats = NULL  # [heads + 2 * kv_heads, head_size]
     coarse_cos_sin: Floats = NULL  # [capacity / ROPE_POSITIONS rounded up, n, 2]
-    writes, reads_early = ("qkv", "kv"), ("position",)
+    writes, reads_early = ("qkv", "kv"), ("batch",)
 
 
 @record
@@ -76,11 +77,14 @@ class Selection:
 
 @record
 class DecodeAttention(Operation):
-    """Computes causal attention, with softmax(scale * q·k), for rows [first_token, first_token + tokens)."""
+    """Computes causal attention, with softmax(scale * q·k), for rows [first_token, first_token + tokens).
+
+    A mixed batch is taken whole, here and in ScoreGroups.
+    """
 
     qkv: Floats  # as Rope leaves it
     kv: KvCache  # it also reads the positions of earlier steps early, which no kernel of this step writes
-    position: Ints  # [1]: that of row 0
+    batch: Batch
     scratch: Floats  # [tokens, heads, ATTENTION_SPLITS, head_size + 4]
     out: Activations  # of width heads * head_size
     scale: float
@@ -91,7 +95,7 @@ class DecodeAttention(Operation):
     selection: Selection = Selection()
     sinks: Floats = NULL  # [heads]: one more score, whose value is zero
     gates: Floats = NULL  # [rows, heads, head_size]: the output is multiplied by their sigmoids
-    writes, reads_early = ("scratch", "out"), ("position",)
+    writes, reads_early = ("scratch", "out"), ("batch",)
 
 
 @record
@@ -104,7 +108,7 @@ class FlashAttention(Operation):
     attend: DecodeAttention
     is_prefill: bool  # it changes the last bits
     is_split: bool = True  # the splits of a context run in parallel, which changes no bit. Decode always does that
-    writes, reads_early = ("attend.scratch", "attend.out"), ("attend.position",)
+    writes, reads_early = ("attend.scratch", "attend.out"), ("attend.batch",)
 
 
 @record
@@ -115,7 +119,7 @@ class Index:
     size]. Those are the mean keys, after RMSNorm and RoPE, of the whole groups that start in the page.
     """
 
-    pages: Addresses  # [capacity / PAGE_TOKENS rounded up]: a column of the page table
+    pages: Addresses  # [slots, capacity / PAGE_TOKENS rounded up]: a column of the page tables
     stride: Size  # of the table's rows
     size: int  # a multiple of 8, up to MAX_HEAD_SIZE
     heads: int  # of queries
@@ -134,7 +138,7 @@ class IndexTokens(Operation):
 
     projected: Floats  # [tokens, heads + 1, size]: the queries, then the key
     index: Index
-    position: Ints  # [1]
+    batch: Batch
     cos_sin: Floats  # as in Rope; a group is rotated by its first position
     rotated: int  # elements at the start of a head, of which i pairs with i + rotated / 2
     query_norm: Floats  # [size]
@@ -151,12 +155,12 @@ class ScoreGroups(Operation):
 
     projected: Floats  # as IndexTokens leaves it
     index: Index
-    position: Ints  # [1]: that of row 0
+    batch: Batch
     scores: Floats  # [tokens, capacity / group_size]
     selection: Selection
     first_token: int
     tokens: Size
-    writes, reads_early = ("scores",), ("position",)
+    writes, reads_early = ("scores",), ("batch",)
 
 
 @record

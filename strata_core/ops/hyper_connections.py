@@ -1,6 +1,7 @@
 """Hyper-connections, whose residual is several streams, and the other operations on those streams."""
 
-from strata_core.ops.common import MAX_GEMV_TOKENS, Activations, Bytes, Floats, Ints, Operation, Size, record
+from strata_core.ops.batch import Batch
+from strata_core.ops.common import MAX_GEMV_TOKENS, Activations, Bytes, Floats, Operation, Size, record
 from strata_core.ops.matmul import Matrix
 from strata_core.ops.tensor import NULL
 from strata_core.weights.types import QuantType
@@ -133,8 +134,8 @@ class MtpNorms(Operation):
     hyper: HyperState
     embedded: Floats  # [tokens, hidden]
     state: Floats  # [tokens, count, hidden]
-    before: Floats  # [count, hidden]: the state before the first token. At position 0, it counts as zeros.
-    position: Ints  # [1]
+    before: Floats  # [count, hidden]: the state before a sequence's first row. At position 0, it counts as zeros.
+    batch: Batch
     embedding_norm: Floats  # [hidden]
     state_norm: Floats  # [count * hidden]
     epsilon: float

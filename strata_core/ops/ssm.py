@@ -1,6 +1,10 @@
-"""State-space operations, which carry a recurrent state of fixed size from token to token."""
+"""State-space operations, which carry a recurrent state of fixed size from token to token.
 
-from strata_core.ops.common import Activations, Bytes, Floats, Ints, Operation, Size, record
+A state is given for slot 0, and each sequence uses that of its own slot. At position 0, it counts as zeros.
+"""
+
+from strata_core.ops.batch import Batch
+from strata_core.ops.common import Activations, Bytes, Floats, Operation, Size, record
 
 MAX_REACH = 16  # the tokens that a convolution may look back
 MAX_DELTA_SIZE = 128
@@ -18,13 +22,13 @@ class CausalConv(Operation):
     taps: int
     dilation: int
     history: Floats  # [(taps - 1) * dilation, width], up to MAX_REACH rows: the last tokens' sources, kept up to date
-    position: Ints  # [1]: that of the first token. At 0, the history counts as zeros.
+    batch: Batch
     out: Floats  # [tokens, width]
     tokens: Size
     width: int
     head_size: int = MAX_DELTA_SIZE  # at most that. It divides the work, even if no head is normalised
     unit_heads: int = 0  # this many heads, from the first, are then scaled to a length of 1
-    writes, reads_early = ("history", "out"), ("history", "position")
+    writes, reads_early = ("history", "out"), ("history", "batch")
 
 
 @record
@@ -40,7 +44,7 @@ class DeltaRule(Operation):
     rates: Floats  # [heads]: the decay is exp(rate * softplus(a + bias))
     biases: Floats
     state: Floats  # [heads, size, size], in a layout that is the backend's own
-    position: Ints  # [1]: that of the first token. At 0, the state counts as zeros.
+    batch: Batch
     gates: Floats  # [tokens, gate_stride], of which the first heads * size count
     gate_stride: int
     norm_weight: Floats  # [size]
@@ -51,12 +55,15 @@ class DeltaRule(Operation):
     key_heads: int
     heads: int
     size: int  # a multiple of 32, up to MAX_DELTA_SIZE
-    writes, reads_early = ("state", "out"), ("state", "position")
+    writes, reads_early = ("state", "out"), ("state", "batch")
 
 
 @record
 class ChunkedDeltaRule(Operation):
-    """Computes the same on matrix cores, with float16 operands. Only cuts at multiples of DELTA_RUN change no bit."""
+    """Computes the same on matrix cores, with float16 operands. Only cuts at multiples of DELTA_RUN change no bit.
+
+    It takes one sequence.
+    """
 
     recur: DeltaRule
     scratch: Bytes

@@ -20,7 +20,7 @@ from strata_core.util.sizes import MIB, format_size, round_up
 from strata_core.weights.gguf_file import FileTensor, Shard
 
 ALIGNMENT = 16
-_LINE = 256  # tensors that share an allocation start on a boundary that keeps their rows in whole cache lines
+LINE = 256  # tensors that share an allocation start on a boundary that keeps their rows in whole cache lines
 _PINNABLE_SHARE = 0.9  # of the host's available memory; pinning the rest would leave the system nothing
 _PINNED_RESERVE = 48 * MIB  # for the small buffers that are pinned after the weights
 _UPLOAD_PIECE = 16 * MIB
@@ -105,7 +105,7 @@ class Memory:
 
     def bind(self, tensors: Sequence[Tensor], purpose: str, pinned: bool = False) -> Tensor:
         """Gives these tensors their addresses in one allocation, which it returns."""
-        starts = list(accumulate((round_up(tensor.buffer.nbytes, _LINE) for tensor in tensors[:-1]), initial=0))
+        starts = list(accumulate((round_up(tensor.buffer.nbytes, LINE) for tensor in tensors[:-1]), initial=0))
         whole = self.allocate(starts[-1] + tensors[-1].buffer.nbytes, purpose, pinned)
         for tensor, start in zip(tensors, starts, strict=True):
             tensor.buffer.address = whole.address + start

@@ -73,11 +73,11 @@ def attention_error(backend: Backend) -> float:
         weights = np.tril(np.exp(queries @ keys.T / size**0.5))
         expected = weights / weights.sum(axis=1, keepdims=True) @ values
         with memory.temporary():
-            source, position = place(qkv.astype(np.float32)), place(np.zeros(1, np.int32))
+            source, batch = place(qkv.astype(np.float32)), ops.Batch(place(np.zeros(4, np.int32)))
             kv = paged_kv(place, qkv.swapaxes(0, 1)[1:, None])
             out = memory.activations(tokens, size, "a check")
             scratch = memory.empty((tokens, ops.PREFILL_SPLITS, size + 4), np.float32, "a check")
-            attend = ops.DecodeAttention(source, kv, position, scratch, out, size**-0.5, 0, tokens, 1)
+            attend = ops.DecodeAttention(source, kv, batch, scratch, out, size**-0.5, 0, tokens, 1)
             backend.record([ops.FlashAttention(attend, is_prefill=True)]).run()
             difference = memory.download(out.values) - expected
         errors.extend(np.linalg.norm(difference, axis=1) / np.linalg.norm(expected, axis=1))

@@ -20,7 +20,7 @@ class Job:
         self.generation: Generation | None = None
         self.has_ended = threading.Event()
         self.arrived = monotonic()
-        self.started = self.first_token = self.last_token = 0.0  # the model's thread sets these times
+        self.first_token = self.last_token = 0.0  # the model's thread sets these times
         self._error: ApiError | None = None
         self._deltas: list[Delta] = []
         self._changed = asyncio.Event()
@@ -68,10 +68,11 @@ class Job:
         if not (self.generation and self.first_token):
             return head
         usage, decoding = self.generation.usage, self.last_token - self.first_token
-        prefill = (usage.prompt - usage.cached) / (self.first_token - self.started)
+        started = self.generation.started or self.arrived
+        prefill = (usage.prompt - usage.cached) / (self.first_token - started)
         decode = (usage.generated - 1) / decoding if decoding else 0
         return (
             f"{head}: prompt {usage.prompt:,} tokens, {usage.cached:,} reused, at {prefill:,.1f} tok/s; "
             f"generated {usage.generated:,}{f' at {decode:,.1f} tok/s' if decode else ''}; "
-            f"waited {self.started - self.arrived:.2f} s"
+            f"waited {started - self.arrived:.2f} s"
         )

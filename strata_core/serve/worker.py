@@ -1,13 +1,15 @@
 """Queues queries for the model, which has a thread of its own so that the event loop is never kept waiting.
 
-Only `Worker._generate` and what is given to `on_prompt_thread` run outside the event loop's thread.
+Only `Worker._generate`, what it calls, and what is given to `on_prompt_thread` run outside the event loop's thread.
 """
 
 import asyncio
 import logging
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import TypeVar
@@ -16,9 +18,10 @@ from prometheus_client import Histogram
 
 from strata_core.engine.engine import Engine
 from strata_core.engine.generation import Generation, Prompter
-from strata_core.engine.query import Query, Usage
+from strata_core.engine.query import Delta, Query, Usage
 from strata_core.serve.errors import ApiError, api_error
 from strata_core.serve.job import Job
+from strata_core.util.errors import StrataError
 
 _STATS_SECONDS = 1.0  # reading the cache's totals waits for the device, so it is not done for every token
 _BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]  # seconds
@@ -29,14 +32,26 @@ def _histogram(name: str, meaning: str) -> Histogram:
     return Histogram(f"strata_{name}_seconds", meaning, buckets=_BUCKETS, registry=None)
 
 
+@dataclass(eq=False)
+class _Answer:
+    """A job on the model's thread."""
+
+    job: Job
+    generation: Generation
+    deltas: Generator[Delta | None, None, None]
+    loop: asyncio.AbstractEventLoop
+    timed: int = 0  # the tokens whose times have been observed
+
+
 class Worker:
-    """Runs one job at a time, in the order of arrival, while up to `max_queue` others wait."""
+    """Gives its jobs to the model's scheduler, which runs some together while up to `max_queue` others wait."""
 
     def __init__(self, model: Engine, prompter: Prompter, max_queue: int) -> None:
         self._model, self.prompter, self.max_queue = model, prompter, max_queue
         self._prompt_thread = ThreadPoolExecutor(1, "strata-prompts")
         self._model_thread = ThreadPoolExecutor(1, "strata-model")
-        self._turn = asyncio.Lock()
+        self._parallel = model.runner.parallel
+        self._arrivals = deque[_Answer]()  # on their way to the model's thread
         self._tasks: dict[Job, asyncio.Task[None]] = {}
         self._is_stopping = False
         self.stats = model.stats
@@ -48,7 +63,7 @@ class Worker:
 
     @property
     def running(self) -> int:
-        return int(self._turn.locked() and bool(self._tasks))
+        return min(len(self._tasks), self._parallel)
 
     @property
     def waiting(self) -> int:
@@ -57,7 +72,7 @@ class Worker:
     def submit(self, query: Query, name: str) -> Job:
         if self._is_stopping:
             raise _stopping()
-        if len(self._tasks) > self.max_queue:
+        if len(self._tasks) >= self._parallel + self.max_queue:
             self.outcomes["queue_full"] += 1
             raise ApiError(429, f"the queue of {self.max_queue:,} is full: try again later", code="queue_full")
         job = Job(query, name)
@@ -94,16 +109,19 @@ class Worker:
                 task.cancel()
 
     async def _serve(self, job: Job) -> None:
-        loop = asyncio.get_running_loop()
         try:
             generation = await self.on_prompt_thread(partial(Generation, self._model, self.prompter, job.query))
-            job.accept(generation)
-            async with self._turn:
-                await loop.run_in_executor(self._model_thread, self._generate, job, generation, loop)
         except Exception as error:  # the client must hear of it, whatever it is
+            return self._finish(job, error)
+        job.accept(generation)
+        self._arrivals.append(_Answer(job, generation, generation.deltas(waits=False), asyncio.get_running_loop()))
+        self._model_thread.submit(self._generate)  # which finds nothing to do if an earlier call has taken the job
+
+    def _finish(self, job: Job, error: Exception | None) -> None:
+        if error:
             refusal = api_error(error)
             self._end(job, "refused" if refusal.status < 500 else "failed", refusal)
-        else:
+        elif job in self._tasks:
             self.request_duration.observe(monotonic() - job.arrived)
             self._end(job, "finished")
 
@@ -115,24 +133,51 @@ class Worker:
             self.time_to_first_token.observe(now - job.arrived)
         job.last_token, job.first_token = now, job.first_token or now
 
-    def _generate(self, job: Job, generation: Generation, loop: asyncio.AbstractEventLoop) -> None:
-        job.started, due, timed = monotonic(), monotonic() + _STATS_SECONDS, 0
-        try:
-            for delta in generation.steps():
-                if job.has_ended.is_set():
-                    break
-                if generation.usage.generated > timed or (delta.finish and not job.first_token):
-                    self._time_token(job)
-                    timed = generation.usage.generated
-                if delta.parts or delta.scores or delta.finish:
-                    loop.call_soon_threadsafe(job.add, delta)
+    def _generate(self) -> None:
+        """Runs the model's steps until no job is left. Every job takes its tokens before the next, so it joins that."""
+        answers, due = list[_Answer](), monotonic() + _STATS_SECONDS
+        while answers or self._arrivals:
+            while self._arrivals:
+                answers.append(self._arrivals.popleft())
+            answers = [answer for answer in answers if self._advance(answer)]
+            try:
+                if answers:
+                    self._model.step()
                 if monotonic() > due:
                     self.stats, due = self._model.stats, monotonic() + _STATS_SECONDS
-        finally:
-            self.usage.prompt += generation.usage.prompt
-            self.usage.cached += generation.usage.cached
-            self.usage.generated += generation.usage.generated
-        self.stats = self._model.stats
+            except Exception as error:
+                while answers:
+                    self._retire(answers.pop(), error)
+
+    def _advance(self, answer: _Answer) -> bool:
+        """Passes on the deltas that a job has ready, and returns whether more will come."""
+        job, usage = answer.job, answer.generation.usage
+        try:
+            while not job.has_ended.is_set():
+                if not (delta := next(answer.deltas)):
+                    return True
+                if usage.generated > answer.timed or (delta.finish and not job.first_token):
+                    self._time_token(job)
+                    answer.timed = usage.generated
+                if delta.parts or delta.scores or delta.finish:
+                    answer.loop.call_soon_threadsafe(job.add, delta)
+        except StopIteration:
+            pass
+        except Exception as error:
+            self._retire(answer, error)
+            return False
+        self._retire(answer, None)
+        return False
+
+    def _retire(self, answer: _Answer, error: Exception | None) -> None:
+        answer.deltas.close()
+        usage = answer.generation.usage
+        self.usage.prompt += usage.prompt
+        self.usage.cached += usage.cached
+        self.usage.generated += usage.generated
+        with suppress(StrataError):  # a device that has failed keeps its last totals
+            self.stats = self._model.stats
+        answer.loop.call_soon_threadsafe(self._finish, answer.job, error)
 
 
 def _stopping() -> ApiError:

@@ -117,6 +117,9 @@ DECLARED = (
     Tunable("IO_THREADS", Integer(1, 256), "Reads that the disk tier has in flight."),
     Tunable("IO_PREFETCH", Flag(), "The disk tier prefetches the experts that the next layer's router predicts."),
     Tunable("DRAFT_CONFIDENCE", Integer(0, 100), "An MTP draft ends before its probability, in %, falls below this."),
+    Tunable(
+        "REUSE_GENERATED", Flag(), "The server and `chat` reuse the KV of generated tokens, which changes last bits."
+    ),
     Tunable("GRAPHS", Flag(), "Replay a step as a recorded graph; 0 launches its kernels one by one."),
     Tunable(
         "OVERLAP_LAUNCHES",

@@ -12,6 +12,7 @@ from strata_core.api.model import engine_of
 from strata_core.engine.drafters import MtpDrafter
 from strata_core.engine.executor import Executor, LostStepError
 from strata_core.engine.sampler import Sampling
+from strata_core.engine.sequence import Sequence
 from strata_core.models.architectures import read_network
 from strata_core.util.errors import ModelFileError
 from strata_core.weights.gguf_file import ModelFile
@@ -19,6 +20,7 @@ from strata_core.weights.reference import dequantise
 from support.make_oracles import routed_logits
 from support.oracles import converted_models
 from support.routing import Oracle, position_errors, recorded_routing
+from support.sequences import answer
 
 ARCHITECTURES = ["qwen3moe", "gpt-oss", "qwen35moe", "qwen4exp"]
 RECURRENT = ARCHITECTURES[2:]
@@ -134,13 +136,13 @@ def test_a_recurrent_model_resumes_only_from_a_state_that_it_had(folder, name):
         expected = {}
         for prompt in first, longer, other:
             engine_of(model).emptied()
-            expected[len(prompt)] = engine_of(model).sequence.restore(prompt, [5, 6]).copy()
+            expected[len(prompt)] = answer(model, prompt, [5, 6])
         engine_of(model).emptied()
-        for prompt, reused in (first, 0), (first, 22), (longer, 22), (longer, 49), (other, 0), (first, 0):
+        for prompt, reused in (first, 0), (first, 22), (longer, 22), (longer, 49), (other, 0), (first, 22):
             assert engine_of(model).sequence.reusable(prompt) == reused
-            assert np.array_equal(engine_of(model).sequence.restore(prompt, [5, 6]), expected[len(prompt)])
-        model.logits(other)
-        assert engine_of(model).sequence.reusable(other) == 0
+            assert np.array_equal(answer(model, prompt, [5, 6]), expected[len(prompt)])
+        model.logits(other[::-1])
+        assert engine_of(model).sequence.reusable(other[::-1]) == 0
 
 
 @pytest.mark.parametrize("draft", ["off", "mtp"])
@@ -172,7 +174,7 @@ def test_drafts_that_are_partly_wrong_change_no_token(backend_name, folder, monk
     monkeypatch.setattr("strata_core.engine.drafters.LookupDrafter.draft", guess)
     with strata.load(path, backend_name, 12, 64, draft="lookup", ssd_streaming=True) as model:
         assert prompt + generated(model, prompt, 35, temperature=1, seed=3) == text
-        assert 0 < engine_of(model).accepted < engine_of(model).drafted
+        assert 0 < engine_of(model).scheduler.accepted < engine_of(model).scheduler.drafted
 
 
 def test_the_mtp_heads_logits_match_after_a_prompt_a_rejection_and_its_own_drafts(backend_name, folder):
@@ -183,8 +185,8 @@ def test_the_mtp_heads_logits_match_after_a_prompt_a_rejection_and_its_own_draft
             rows.append(context.draft(ids[read : read + 1]) - expected[read])
             context.draft([ids[read], 5])
             right = min(1 + read % 5, 89 - read)
-            context.decode([*ids[read : read + right], 9, 9], has_draft=True)
-            context.reject(2)
+            Sequence.decode_batch(batch := {context: [*ids[read : read + right], 9, 9]})
+            Sequence.reject(batch, [2])
             read += right
         rows += [context.draft(ids[read:end]) - expected[end - 1] for end in range(90, 94)]
     errors = np.linalg.norm(rows, axis=1) / np.linalg.norm(expected, axis=1).mean()
@@ -208,7 +210,7 @@ def test_drafting_by_the_mtp_head_changes_no_token(backend_name, folder, setting
     options = {"ssd_streaming": not temperature, "expert_profile": tmp_path / "profile"}
     with strata.load(path, backend_name, 12, 53, draft="mtp", **options) as model:
         assert generated(model, prompt, 24, temperature=temperature, seed=1) == text
-        assert 0 < engine_of(model).accepted < engine_of(model).drafted
+        assert 0 < engine_of(model).scheduler.accepted < engine_of(model).scheduler.drafted
 
 
 def test_an_mtp_draft_ends_when_its_chance_is_too_low():
@@ -276,4 +278,7 @@ def test_an_indexer_and_an_mtp_head_grow_past_the_first_pages(backend_name, fold
     with strata.load(path, backend_name, max_context=5000, draft="mtp", prefill=32) as model:
         generated(model, prompt[::-1] * 2, 1)
         assert generated(model, prompt, 100, temperature=1, seed=3) == expected
-        assert engine_of(model).drafted > 100 and engine_of(model).backend.memory.taken()["further keys and values"]
+        assert (
+            engine_of(model).scheduler.drafted > 100
+            and engine_of(model).backend.memory.taken()["further keys and values"]
+        )

@@ -85,13 +85,13 @@ class Case:
         scales = blocks[..., :2].reshape(*self.past.shape[:3], -1).view(np.float16)
         return paged_kv(arena.put, blocks[..., 2:].reshape(self.past.shape), scales)
 
-    def select(self, arena, position, start, first, count):
+    def select(self, arena, batch, start, first, count):
         if not self.most_groups:
             return ops.Selection()
         selection = ops.Selection(arena.empty(count, self.most_groups + 1), 4, self.most_groups)
         scores = self.scores[start + first :][:count]
         index = ops.Index(NULL, NULL, 8, 1, 4, self.capacity)
-        arena.run(ops.SelectGroups(ops.ScoreGroups(NULL, index, position, arena.put(scores), selection, first, count)))
+        arena.run(ops.SelectGroups(ops.ScoreGroups(NULL, index, batch, arena.put(scores), selection, first, count)))
         return selection
 
     def run(self, arena, step, at_once=8, wrap=lambda attend: attend):
@@ -103,13 +103,13 @@ class Case:
         scratch, results = arena.empty(at_once, self.heads, ops.ATTENTION_SPLITS, self.size + 4), []
         for start in range(0, self.tokens, step):
             count = min(step, self.tokens - start)
-            qkv, position = arena.put(self.qkv[start:][:count]), arena.put([self.position + start], np.int32)
+            qkv, batch = arena.put(self.qkv[start:][:count]), arena.batch(self.position + start)
             out, scale = arena.activations(count, self.heads * self.size), self.size**-0.5
-            arena.run(ops.Rope(qkv, memory, position, turns, *gains, 1e-6, self.interleaved, count, self.heads))
+            arena.run(ops.Rope(qkv, memory, batch, turns, *gains, 1e-6, self.interleaved, count, self.heads))
             for part in [(first, min(at_once, count - first)) for first in range(0, count, at_once)]:
-                given = qkv, memory, position, scratch, out, scale, *part, self.heads, self.window
+                given = qkv, memory, batch, scratch, out, scale, *part, self.heads, self.window
                 arena.run(
-                    wrap(ops.DecodeAttention(*given, selection=self.select(arena, position, start, *part), sinks=sinks))
+                    wrap(ops.DecodeAttention(*given, selection=self.select(arena, batch, start, *part), sinks=sinks))
                 )
             results.append(arena.values(out))
         return np.vstack(results)

@@ -16,6 +16,7 @@ from strata_core.engine.sampler import Sampling
 from strata_core.experts.policy import PolicyModel
 from strata_core.kv.cache import SequenceCache
 from strata_core.runtime.memory import NoRoomError
+from support import sequences
 from support.routing import position_errors, recorded_routing
 from support.slots import check_slots, routed_experts
 from support.tiny_models import reference_logits, write_model
@@ -78,8 +79,7 @@ def load(backend_name, monkeypatch):
 
 def answer(model, prompt, count=3):
     """Returns the logits after a prompt, and after each of some more tokens."""
-    sequence = engine_of(model).sequence
-    return np.vstack([sequence.restore(prompt, []).copy(), *(sequence.decode([t]).copy() for t in IDS[:count])])
+    return sequences.answer(model, prompt, IDS[:count])
 
 
 def pools(model):
@@ -177,6 +177,7 @@ def test_pages_come_from_free_memory_and_go_back(load, tmp_path, cache):
     path = write(tmp_path, expert_width=32)
     with load(path) as roomy, load(path, 30, expert_cache=cache) as model:
         for prompt, tokens in (IDS[:20], 128), (IDS[:600], 640), (IDS[1:20], 128):
+            engine_of(model).emptied()
             assert np.array_equal(answer(model, prompt), answer(roomy, prompt))
             assert kv_bytes(model) == LAYERS * PAGE_BYTES * tokens // ops.PAGE_TOKENS and not lent(model)
 
@@ -277,7 +278,7 @@ def test_rejected_drafts_and_turns_leave_a_sliding_window_right(load, sliding):
         start = [next(resumed) for _ in range(150)]
         model.logits(IDS[1:300])
         assert [*start, *resumed] == list(generation(plain, prompt))
-        assert engine_of(model).drafted > engine_of(model).accepted and lent(model)
+        assert engine_of(model).scheduler.drafted > engine_of(model).scheduler.accepted and lent(model)
 
 
 def test_far_positions_are_rotated_by_the_sum_of_two_angles(load, path):

@@ -41,7 +41,7 @@ class DeltaCase:
             given = map(arena.put, (self.qkv[first:last], self.controls[first:last], self.rates, self.biases))
             gating = arena.put(self.gates[first:last]), (heads + 1) * size, arena.put(self.gain), _EPSILON, True
             out = arena.activations(tokens := last - first, heads * size)
-            operation = ops.DeltaRule(*given, held, arena.put([first], np.int32), *gating, out, tokens, *self.sizes)
+            operation = ops.DeltaRule(*given, held, arena.batch(first), *gating, out, tokens, *self.sizes)
             if first < tiled:
                 run_bytes = key_heads * ops.DELTA_KEY_BYTES + heads * ops.DELTA_HEAD_BYTES
                 scratch = arena.empty(-(-tokens // ops.DELTA_RUN), run_bytes // 4)
@@ -78,9 +78,9 @@ def test_a_convolution_remembers_its_last_tokens(arena, dilation, unit_heads):
     def run(*cuts):
         kernel, results = (arena.put(weights), 4, dilation, arena.empty(reach, width)), []
         for first, last in zip((0, *cuts), (*cuts, tokens), strict=True):
-            position, out = arena.put([first], np.int32), arena.empty(last - first, width)
+            batch, out = arena.batch(first), arena.empty(last - first, width)
             sizes = last - first, width, 128, unit_heads
-            arena.run(ops.CausalConv(arena.put(source[first:last]), 304, *kernel, position, out, *sizes))
+            arena.run(ops.CausalConv(arena.put(source[first:last]), 304, *kernel, batch, out, *sizes))
             results.append(arena.get(out))
         return np.vstack(results)
 
@@ -96,7 +96,7 @@ def test_groups_are_scored_by_their_rectified_dots(arena, groups):
     pages = arena.put(np.hstack([np.full((len(by_page), 32 * 128), np.nan, np.float32), by_page])[::-1])  # after keys
     table = pages.address + ops.index_page_bytes(128, 4) * np.arange(len(by_page), dtype=np.uint64)[::-1]
     index, scores = ops.Index(arena.put(table), 1, 128, 4, 4, 4 * groups), arena.empty(tokens, groups)
-    given = arena.put(projected), index, arena.put([position], np.int32), scores, ops.Selection(scores, 4, 8)
+    given = arena.put(projected), index, arena.batch(position), scores, ops.Selection(scores, 4, 8)
     arena.run(ops.ScoreGroups(*given, first, tokens))
     expected = np.maximum(projected[first:, :4].astype(np.float64) @ pooled.T, 0).sum(axis=1)
     is_whole = np.arange(groups) < (position + first + 1 + np.arange(tokens)[:, None]) // 4
@@ -109,11 +109,7 @@ def test_the_best_groups_are_kept_in_order_and_ties_go_to_the_earlier(arena, lev
     scores = np.random.default_rng(0).integers(levels, size=(3, groups)).astype(np.float32)
     selection = ops.Selection(arena.empty(3, most + 1, dtype=np.int32), 4, most)
     index = ops.Index(NULL, NULL, 8, 1, 4, 4 * groups)
-    arena.run(
-        ops.SelectGroups(
-            ops.ScoreGroups(NULL, index, arena.put([position], np.int32), arena.put(scores), selection, 0, 3)
-        )
-    )
+    arena.run(ops.SelectGroups(ops.ScoreGroups(NULL, index, arena.batch(position), arena.put(scores), selection, 0, 3)))
     for token, kept in enumerate(arena.get(selection.groups)):
         whole = (position + token + 1) // 4
         assert kept.tolist() == [*np.sort(np.argsort(-scores[token, :whole], kind="stable")[:most]), whole]

@@ -29,6 +29,10 @@ class Arena:
     def empty(self, *shape, dtype=np.float32):
         return self.put(np.full(np.prod(shape) * np.dtype(dtype).itemsize, POISON, np.uint8).view(dtype).reshape(shape))
 
+    def batch(self, position):
+        """One sequence, in slot 0."""
+        return ops.Batch(self.put([position, 0, 0, 0], np.int32))
+
     def get(self, tensor):
         return self.backend.memory.download(tensor)
 

@@ -109,7 +109,8 @@ struct MergeSplitsKernel {
     const int token = item.block_y(), row = op.first_token + token;
     const int part = item.thread() / kQuads, quad = item.block_x() * kQuads + item.thread() % kQuads;
     const bool exists = 4 * quad < op.out.width;
-    const int count = exists ? lesser(slots, Splits(op, AttentionMask(op, token), rule).count) : 0;
+    const int count =
+        exists ? lesser(slots, Splits(op, AttentionMask(op, segment_of(op, token), token), rule).count) : 0;
     const int share = rule.most / Parts;
     item.await_previous_kernel();
 

@@ -1,11 +1,12 @@
 // Depthwise causal conv1d along the tokens, followed by SiLU.
 //
-// A block takes one head for kMaxReach tokens. So only the first tokens' block reads the conv state (`history`), and it
-// may overwrite it. Eight lanes take a token.
+// A block takes one head for kMaxReach tokens of one sequence. So only the first tokens' block reads the conv state
+// (`history`), and it may overwrite it. Eight lanes take a token.
 #pragma once
 
 #include "gpu/basics.h"
 #include "portable/activation_functions.h"
+#include "portable/batch.h"
 
 namespace strata {
 
@@ -17,8 +18,12 @@ struct CausalConvKernel {
 
   STRATA_DEVICE void operator()(Item item) const {
     const int first = item.block_x() * op.head_size, quads = lesser(op.head_size, op.width - first) / 4;
-    const int start = item.block_y() * kTokens, count = lesser(kTokens, op.tokens - start);
-    const int reach = (op.taps - 1) * op.dilation, history_rows = start ? 0 : reach;
+    const int start = item.block_y() * (op.batch.is_mixed ? 1 : kTokens);
+    const ops::Segment segment = segment_of(op.batch, start, op.tokens);
+    if (op.batch.is_mixed && !starts_at(segment, start)) return item.await_previous_kernel();
+    const int count = lesser(kTokens, segment.last - start);
+    const int reach = (op.taps - 1) * op.dilation, history_rows = start == segment.first ? reach : 0;
+    float* const history = state_of(op.history, op.batch, segment);
     Row* const weights = &as<Row>(item.local_memory());
     Row* const inputs = weights + op.taps;  // from token start - reach on
 
@@ -31,8 +36,8 @@ struct CausalConvKernel {
     };
     for_rows(0, op.taps, [&](int row, int q) { item.stage(&weights[row][q], at(op.weights, row, op.width, q)); });
     for_rows(0, history_rows, [&](int row, int q) {
-      if (*op.position)
-        item.stage(&inputs[row][q], at(op.history, row, op.width, q));
+      if (segment.position)
+        item.stage(&inputs[row][q], at(history, row, op.width, q));
       else
         inputs[row][q] = {};
     });
@@ -70,18 +75,18 @@ struct CausalConvKernel {
     }
 
     for_rows(0, history_rows, [&](int row, int q) {
-      Quad* const kept = at(op.history, row, op.width, q);
-      if (op.tokens == count)
+      Quad* const kept = at(history, row, op.width, q);
+      if (segment.last == start + count)
         *kept = inputs[count + row][q];
       else
-        *kept = *at(op.source, op.tokens - reach + row, op.stride, q);
+        *kept = *at(op.source, segment.last - reach + row, op.stride, q);
     });
   }
 
   static void enqueue(Queue& queue, const ops::CausalConv& op) {
     const int local_bytes = (op.taps + (op.taps - 1) * op.dilation + lesser(kTokens, op.tokens)) * sizeof(Row);
-    launch(queue, {divide_up(op.width, op.head_size), divide_up(op.tokens, kTokens), kMaxThreads, local_bytes},
-           CausalConvKernel{op});
+    const int runs = op.batch.is_mixed ? op.tokens : divide_up(op.tokens, kTokens);
+    launch(queue, {divide_up(op.width, op.head_size), runs, kMaxThreads, local_bytes}, CausalConvKernel{op});
   }
 };
 

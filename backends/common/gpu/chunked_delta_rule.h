@@ -171,7 +171,8 @@ struct ScanChunksKernel : DeltaChunks {
     Exchange& exchange = local.exchanges[item.thread() / kSubgroup];
     const int head = item.block_y(), key_head = head % op.key_heads, chunks = divide_up(op.tokens, kChunk);
     const int first = item.block_x() * kColumns + item.thread() / kSubgroup * 16;
-    float* const stored = op.state + size_t(head * op.size + first) * op.size;
+    const ops::Segment segment = segment_of(op.batch, 0, op.tokens);
+    float* const stored = state_of(op.state, op.batch, segment) + size_t(head * op.size + first) * op.size;
     const float scale = 1 / square_root(float(op.size));
     const int input_stride = (2 * op.key_heads + op.heads) * op.size;
     const auto stage_keys = [&](int chunk) {
@@ -182,7 +183,7 @@ struct ScanChunksKernel : DeltaChunks {
     stage(item, local.queries, pair(0, key_head).queries);
 
     Sums state[kSize / 16] = {};
-    if (*op.position)
+    if (segment.position)
       for_each(item, state, [&](float& x, int v, int k) { x = k < op.size ? stored[uint32_t(v * op.size + k)] : 0; });
 
     for (int chunk = 0; chunk < chunks; ++chunk) {

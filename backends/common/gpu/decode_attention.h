@@ -26,7 +26,7 @@ struct DecodeAttentionKernel {
   static constexpr int tile_bytes(int size) { return kTilePositions * (key_row_bytes(size) + 2 * size); }
 
   // Copies rows [first, last) of the KV tile that starts at `start` to shared memory.
-  STRATA_DEVICE void stage_rows(Item item, const AttentionMask& mask, int kv_head, int start, int first,
+  STRATA_DEVICE void stage_rows(Item item, const AttentionMask& mask, uint32_t column, int start, int first,
                                 int last) const {
     const int size = op.kv.head_size, runs = size / 8;
     uint8_t* const keys = item.local_memory();
@@ -34,8 +34,8 @@ struct DecodeAttentionKernel {
     for (int run = first * runs + item.thread(); run < last * runs; run += item.threads()) {
       const int row = run / runs;
       const int position = mask.position(start + row), at = run % runs * 8;
-      stage_elements(item, KvRow(op.kv, kv_head, false, position), op.kv.is_int8, at, keys + 16 * (run + row));
-      stage_elements(item, KvRow(op.kv, kv_head, true, position), op.kv.is_int8, at, values + 16 * run);
+      stage_elements(item, KvRow(op.kv, column, false, position), op.kv.is_int8, at, keys + 16 * (run + row));
+      stage_elements(item, KvRow(op.kv, column, true, position), op.kv.is_int8, at, values + 16 * run);
     }
   }
 
@@ -58,9 +58,11 @@ struct DecodeAttentionKernel {
     const int size = op.kv.head_size, lane = item.thread() % kSubgroup, subgroup = item.thread() / kSubgroup;
     const int batches = op.heads / block_heads, token = item.block_y() / batches;
     const int head = item.block_y() % batches * block_heads + subgroup, kv_head = head / (op.heads / op.kv.kv_heads);
-    const AttentionMask mask(op, token);
+    const ops::Segment segment = segment_of(op, token);
+    const uint32_t column = table_of(op.kv, segment.slot) + kv_head;
+    const AttentionMask mask(op, segment, token);
     const Splits splits(op, mask, kDecodeRule);
-    const int cached = mask.groups ? 0 : *op.position - mask.first;  // positions that earlier steps stored
+    const int cached = mask.groups ? 0 : segment.position - mask.first;  // positions that earlier steps stored
     const int begin = splits.begin_of(item.block_x()) - splits.begin,
               end = splits.end_of(item.block_x()) - splits.begin;
     if (begin >= end) return item.await_previous_kernel();
@@ -71,7 +73,7 @@ struct DecodeAttentionKernel {
     float* const weights = query + size;
 
     int staged = greater(0, lesser(lesser(cached, end) - begin, kTilePositions));
-    stage_rows(item, mask, kv_head, begin, 0, staged);
+    stage_rows(item, mask, column, begin, 0, staged);
     item.await_previous_kernel();
     const size_t query_row = size_t(op.first_token + token) * (op.heads + 2 * op.kv.kv_heads) + head;
     for (int i = 4 * lane; i < size; i += 4 * kSubgroup) item.stage(query + i, op.qkv + query_row * size + i);
@@ -81,7 +83,7 @@ struct DecodeAttentionKernel {
     for (int start = begin; start < end; start += kTilePositions, staged = 0) {
       const int count = lesser(end - start, kTilePositions);
       if (start > begin) item.barrier();
-      stage_rows(item, mask, kv_head, start, staged, count);
+      stage_rows(item, mask, column, start, staged, count);
       item.await_staged();
       item.barrier();
 

@@ -1,8 +1,8 @@
 // The gated delta rule (Gated DeltaNet) in recurrent form, for decode. The state stays in registers for all the tokens.
 //
-// A block takes a head, so that it can also apply the output's RMSNorm and gate. Each element of the value has its own
-// column of the state, [heads, values, keys] in memory, which four lanes share. Inputs are copied to shared memory a
-// batch at a time, which leaves two reductions over those lanes as a token's only latency.
+// A block takes a head of one sequence, so that it can also apply the output's RMSNorm and gate. Each element of the
+// value has its own column of the state, [heads, values, keys] in memory, which four lanes share. Inputs are copied to
+// shared memory a batch at a time, which leaves two reductions over those lanes as a token's only latency.
 #pragma once
 
 #include "gpu/activations.h"
@@ -82,7 +82,10 @@ struct DeltaRuleKernel {
 
   STRATA_DEVICE void operator()(Item item) const {
     const int head = item.block_x(), lane = item.thread() % kLanes, column = item.thread() / kLanes;
-    Quad* const stored = &as<Quad>(op.state + size_t(head * op.size + column) * op.size) + lane;
+    const ops::Segment segment = segment_of(op.batch, item.block_y(), op.tokens);
+    if (!starts_at(segment, item.block_y())) return item.await_previous_kernel();
+    Quad* const stored =
+        &as<Quad>(state_of(op.state, op.batch, segment) + size_t(head * op.size + column) * op.size) + lane;
     Local& local = as<Local>(item.local_memory());
     const float scale = 1 / square_root(float(op.size));
 
@@ -90,13 +93,13 @@ struct DeltaRuleKernel {
     Quad state[kLaneQuads];
 #pragma unroll
     for (int i = 0; i < kLaneQuads; ++i)
-      state[i] = *op.position && 4 * i * kLanes < op.size ? stored[i * kLanes] : Quad{};
+      state[i] = segment.position && 4 * i * kLanes < op.size ? stored[i * kLanes] : Quad{};
     if (4 * item.thread() < op.size) item.stage(local.norm_weight + item.thread(), op.norm_weight + 4 * item.thread());
     item.await_previous_kernel();
 
-    for (int start = 0; start < op.tokens; start += kTokens) {
-      const int count = lesser(kTokens, op.tokens - start);
-      if (start) item.barrier();
+    for (int start = segment.first; start < segment.last; start += kTokens) {
+      const int count = lesser(kTokens, segment.last - start);
+      if (start > segment.first) item.barrier();
       stage(item, local, head, start, count);
       item.barrier();
       for (int t = 0; t < count; ++t) {
@@ -124,7 +127,8 @@ struct DeltaRuleKernel {
   }
 
   static void enqueue(Queue& queue, const ops::DeltaRule& op) {
-    launch(queue, {op.heads, 1, kLanes * op.size, sizeof(Local)}, DeltaRuleKernel{op});
+    launch(queue, {op.heads, possible_starts(op.batch, op.tokens), kLanes * op.size, sizeof(Local)},
+           DeltaRuleKernel{op});
   }
 };
 

@@ -4,6 +4,9 @@
 // for all of them. Tiles start at fixed positions, and one that is hidden from a query adds exactly zero, so a result
 // does not depend on the other queries of its block.
 //
+// In a mixed batch, each sequence has blocks of its own. The grid is for the case that each token is another
+// sequence's, and the blocks that a longer segment does not need end at once.
+//
 // With few queries, each split of the context gets a block of its own. With many, a block goes through all the splits,
 // and merges them as it goes, to the same bits.
 #pragma once
@@ -23,11 +26,12 @@ struct FlashAttentionKernel {
 
   ops::DecodeAttention op;
   SplitRule rule;
-  int slots;          // for each query's partial results: 1 if a block takes all the splits
-  Divisor gqa_ratio;  // query heads per KV head
-  int blocks;         // for each KV head and split
-  int block_queries;  // up to Shape::kQueries
-  bool is_aligned;    // blocks start at multiples of block_queries, counted from the sequence's first token
+  int slots;             // for each query's partial results: 1 if a block takes all the splits
+  Divisor gqa_ratio;     // query heads per KV head
+  int blocks;            // for each KV head and split
+  int block_queries;     // up to Shape::kQueries
+  bool is_aligned;       // blocks start at multiples of block_queries, counted from the sequence's first token
+  Divisor token_blocks;  // for each token of a mixed batch
 
   // Consecutive queries of one KV head, numbered from the operation's first token, whose tokens have the same splits.
   struct Queries {
@@ -36,7 +40,9 @@ struct FlashAttentionKernel {
     int first, last;
   };
 
-  STRATA_DEVICE Splits splits_of(int token) const { return Splits(op, AttentionMask(op, token), rule); }
+  STRATA_DEVICE Splits splits_of(const ops::Segment& segment, int token) const {
+    return Splits(op, AttentionMask(op, segment, token), rule);
+  }
 
   STRATA_DEVICE int head_of(Queries queries, int query) const {
     return queries.kv_head * gqa_ratio.value + gqa_ratio.remainder(query);
@@ -63,17 +69,18 @@ struct FlashAttentionKernel {
     }
   }
 
-  STRATA_DEVICE void attend(Item item, Queries queries, Splits earliest, Splits latest) const {
+  STRATA_DEVICE void attend(Item item, const ops::Segment& segment, Queries queries, Splits earliest,
+                            Splits latest) const {
     Local& local = as<Local>(item.local_memory());
     const int first_token = gqa_ratio.quotient(queries.first), split = item.block_y();
     if (split >= latest.count) return;
     const int begin = earliest.begin_of(split) / kPositions * kPositions;
-    const KvRange range{op.kv, AttentionMask(op, first_token), queries.kv_head,
+    const KvRange range{op.kv, AttentionMask(op, segment, first_token), table_of(op.kv, segment.slot) + queries.kv_head,
                         slots == 1 ? latest.end : latest.end_of(split)};
 
     // What earlier steps stored can be on its way while the previous kernel still runs.
     uint8_t* page = range.page(begin);
-    if (range.mask.groups || lesser(range.end, begin + kPositions) > *op.position) item.await_previous_kernel();
+    if (range.mask.groups || lesser(range.end, begin + kPositions) > segment.position) item.await_previous_kernel();
     const KeyCopy first_keys(item, range, begin, page, local.keys);
     const ValueCopy first_values(item, range, begin, page, local.values);
     item.await_previous_kernel();
@@ -128,21 +135,27 @@ struct FlashAttentionKernel {
   STRATA_DEVICE void operator()(Item item) const {
     // Under a causal mask the last queries have the most work, so their blocks start first.
     const int kv_head = item.block_x() % op.kv.kv_heads, block = blocks - 1 - item.block_x() / op.kv.kv_heads;
-    const int skew = is_aligned ? uint32_t(*op.position + op.first_token) * gqa_ratio.value % block_queries : 0;
-    const int origin = block * block_queries - skew, end = lesser(origin + block_queries, op.tokens * gqa_ratio.value);
+    ops::Segment segment = segment_of(op, token_blocks.quotient(block));
+    const int skew = is_aligned ? uint32_t(segment.position + op.first_token) * gqa_ratio.value % block_queries : 0;
+    const int origin =
+        segment.first * gqa_ratio.value + (block - segment.first * token_blocks.value) * block_queries - skew;
+    const int end = lesser(origin + block_queries, (segment.last - op.first_token) * gqa_ratio.value);
+    if (origin >= end) return;  // waiting would hold shared memory, and the other blocks keep the kernels in order
     // This runs once, except where the splits change between two tokens, and for each token of sparse attention.
     for (int first = greater(origin, 0), last; first < end; first = last) {
       const int first_token = gqa_ratio.quotient(first);
-      const Splits earliest = splits_of(first_token);
+      const Splits earliest = splits_of(segment, first_token);
       Splits latest = earliest;
       int last_token = gqa_ratio.quotient(end - 1);
       for (; last_token > first_token; --last_token, latest = earliest) {
-        latest = splits_of(last_token);
-        if (latest.span == earliest.span && latest.first == earliest.first && !AttentionMask(op, last_token).groups)
+        latest = splits_of(segment, last_token);
+        if (latest.span == earliest.span && latest.first == earliest.first &&
+            !AttentionMask(op, segment, last_token).groups)
           break;
       }
       last = lesser(end, (last_token + 1) * gqa_ratio.value);
-      attend(item, {kv_head, origin, first, last}, earliest, latest);
+      attend(item, segment, {kv_head, origin, first, last}, earliest, latest);
+      if (last < end) segment = segment_of(op, gqa_ratio.quotient(last));  // reloaded, to spare registers
     }
     item.await_previous_kernel();
   }
@@ -151,14 +164,17 @@ struct FlashAttentionKernel {
     static_assert(sizeof(Local) <= kLargeLocalBytes);
     const int gqa_ratio = op.heads / op.kv.kv_heads, queries = op.tokens * gqa_ratio;
     // The splits change at round positions, so no aligned block runs twice. That is worth one more block in a few.
-    const bool is_sparse = op.selection.groups, is_aligned = !is_sparse && queries > 4 * Shape::kQueries;
+    const bool is_sparse = op.selection.groups,
+               is_aligned = !is_sparse && !op.batch.is_mixed && queries > 4 * Shape::kQueries;
     int block_queries = Shape::kQueries;
     if (is_sparse && gqa_ratio < block_queries)  // a block takes whole tokens, and only one if they are few
       block_queries = slots > 1 ? gqa_ratio : block_queries / gqa_ratio * gqa_ratio;
-    const int blocks = divide_up(queries + is_aligned * (block_queries - 1), block_queries);
+    const int token_blocks = divide_up(gqa_ratio, block_queries);
+    const int blocks = op.batch.is_mixed ? op.tokens * token_blocks
+                                         : divide_up(queries + is_aligned * (block_queries - 1), block_queries);
     const int splits = lesser(slots, divide_up(op.kv.capacity, rule.least_span));
     launch(queue, {blocks * op.kv.kv_heads, splits, kMaxThreads, sizeof(Local)},
-           FlashAttentionKernel{op, rule, slots, {gqa_ratio}, blocks, block_queries, is_aligned});
+           FlashAttentionKernel{op, rule, slots, {gqa_ratio}, blocks, block_queries, is_aligned, {token_blocks}});
   }
 };
 

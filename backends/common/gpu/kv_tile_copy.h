@@ -10,11 +10,12 @@ namespace strata {
 struct KvRange {
   const ops::KvCache& kv;
   AttentionMask mask;
-  int kv_head, end;
+  uint32_t column;  // as page_of takes it
+  int end;
 
   // Returns the page of the tile at `start`. Sparse attention gathers its rows from many.
   STRATA_DEVICE uint8_t* page(int start) const {
-    return start < end && !mask.groups ? page_of(kv, kv_head, start) : nullptr;
+    return start < end && !mask.groups ? page_of(kv, column, start) : nullptr;
   }
 };
 
@@ -45,7 +46,7 @@ class KvTileCopy {
     } else if (tile_ && Shape::kWarpTiles == 1) {
       load_rows(rows, [&](int i) {
         const int position = range.mask.position(start + row_ + i * kRowsAtOnce);
-        uint8_t* const own_page = page_of(range.kv, range.kv_head, position);
+        uint8_t* const own_page = page_of(range.kv, range.column, position);
         load(item, i, KvRow(own_page, kSize, Shape::kIsInt8, IsValues, position), column_);
       });
     }

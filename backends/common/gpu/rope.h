@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gpu/kv_cache.h"
+#include "portable/batch.h"
 #include "portable/rope_table.h"
 
 namespace strata {
@@ -20,7 +21,8 @@ struct RopeKernel {
   STRATA_DEVICE void operator()(Item item) const {
     const ops::KvCache& kv = op.kv;
     const int size = kv.head_size, lane = item.thread() % kSubgroup, all_heads = op.heads + 2 * kv.kv_heads;
-    const int token = item.block_y(), position = *op.position + token;
+    const ops::Segment segment = segment_of(op.batch, item.block_y(), op.tokens);
+    const int token = item.block_y(), position = position_of(segment, token);
     const int head = item.block_x() * kHeadsInBlock + item.thread() / kSubgroup;
     const bool is_query = head < op.heads, is_value = head >= op.heads + kv.kv_heads;
     const int pairs = head < all_heads ? size / 2 : 0;
@@ -47,7 +49,8 @@ struct RopeKernel {
       x[i] = pair < pairs && op.biases ? load(op.biases + head * size, pair) : Pair{};
     }
     const bool is_stored = pairs && !is_query;
-    const KvRow stored(kv, is_stored ? (head - op.heads) % kv.kv_heads : 0, is_value, position);
+    const int kv_head = is_stored ? (head - op.heads) % kv.kv_heads : 0;
+    const KvRow stored(kv, table_of(kv, segment.slot) + kv_head, is_value, position);
     item.await_previous_kernel();
 
     float* const row = op.qkv + (size_t(token) * all_heads + head) * size;

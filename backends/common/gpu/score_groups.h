@@ -1,5 +1,5 @@
 // The scores of sparse attention's indexer. Eight lanes hold one group's pooled key in registers, and loop over a few
-// tokens' queries.
+// queries of one sequence's tokens.
 #pragma once
 
 #include "gpu/basics.h"
@@ -17,18 +17,21 @@ struct ScoreGroupsKernel {
   int blocks_x;
 
   STRATA_DEVICE void operator()(Item item) const {
-    const int start = item.block_y() * kTokens, end = lesser(start + kTokens, op.tokens);
-    const int most_groups = groups_to_select_from(op.selection, *op.position + op.first_token + end - 1);
+    const int start = item.block_y() * (op.batch.is_mixed ? 1 : kTokens);
+    const ops::Segment segment = segment_of(op, start);
+    const int end = lesser(start + kTokens, segment.last - op.first_token);
+    const int most_groups = groups_to_select_from(op.selection, position_of(segment, op.first_token + end - 1));
     item.await_previous_kernel();
+    if (op.batch.is_mixed && !starts_at(segment, start)) return;
     for (int first = item.block_x() * kGroups; first < most_groups; first += blocks_x * kGroups)
-      score_group(item, first + item.thread() / kLanes, most_groups, start, end);
+      score_group(item, segment.slot, first + item.thread() / kLanes, most_groups, start, end);
   }
 
   // Scores a group for tokens [start, end). Lanes past the last group repeat it, since a warp shuffles together.
-  STRATA_DEVICE void score_group(Item item, int group, int most_groups, int start, int end) const {
+  STRATA_DEVICE void score_group(Item item, int slot, int group, int most_groups, int start, int end) const {
     const int size = op.index.size, lane = item.thread() % kLanes;
     Quad key[kLaneQuads];
-    const float* const pooled = pooled_key(op.index, lesser(group, most_groups - 1));
+    const float* const pooled = pooled_key(op.index, slot, lesser(group, most_groups - 1));
 #pragma unroll
     for (int i = 0; i < kLaneQuads; ++i) key[i] = load_quad(pooled, 4 * (lane + i * kLanes), size);
 
@@ -53,8 +56,8 @@ struct ScoreGroupsKernel {
   }
 
   static void enqueue(Queue& queue, const ops::ScoreGroups& op) {
-    const int blocks_y = divide_up(op.tokens, kTokens);
-    const int blocks_x = lesser(divide_up(groups_of(op.index), kGroups), divide_up(kBlocks, greater(blocks_y, 1)));
+    const int runs = divide_up(op.tokens, kTokens), blocks_y = op.batch.is_mixed ? op.tokens : runs;
+    const int blocks_x = lesser(divide_up(groups_of(op.index), kGroups), divide_up(kBlocks, greater(runs, 1)));
     launch(queue, {blocks_x, blocks_y, kMaxThreads}, ScoreGroupsKernel{op, blocks_x});
   }
 };

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "host/library.h"
+#include "portable/batch.h"
 #include "portable/exchange.h"
 #include "portable/hyper_connections.h"
 #include "portable/indexer.h"
@@ -23,7 +24,7 @@ void add_entries(std::vector<Entry>& entries, const char* name) {
 template <template <class> class Runner>
 void add_portable_entries(std::vector<Entry>& entries, const char* name) {
   using namespace ops;
-  add_entries<Runner, Add, Gather, CopyIn, CopyOut>(entries, name);
+  add_entries<Runner, Add, Gather, CopyIn, CopyOut, StoreLastRows, CopyPages>(entries, name);
   add_entries<Runner, IndexTokens, SelectGroups, HyperActivate, NgramGate, MtpNorms>(entries, name);
 }
 

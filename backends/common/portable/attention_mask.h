@@ -3,6 +3,7 @@
 
 #include "operations.h"
 #include "portable/arithmetic.h"
+#include "portable/batch.h"
 #include "primitives.h"
 
 namespace strata {
@@ -22,8 +23,9 @@ struct AttentionMask {
   const int32_t* groups = nullptr;  // null where the positions are consecutive
 
   // `token` counts from the operation's first. The groups are not read yet.
-  STRATA_DEVICE AttentionMask(const ops::DecodeAttention& op, int token) : group_size(op.selection.group_size) {
-    const int own = *op.position + op.first_token + token;
+  STRATA_DEVICE AttentionMask(const ops::DecodeAttention& op, const ops::Segment& segment, int token)
+      : group_size(op.selection.group_size) {
+    const int own = position_of(segment, op.first_token + token);
     if (op.window && own >= op.window) first = own + 1 - op.window;
     length = own + 1 - first;
     if (!groups_to_select_from(op.selection, own)) return;

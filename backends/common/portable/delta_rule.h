@@ -2,6 +2,7 @@
 #pragma once
 
 #include "portable/activation_functions.h"
+#include "portable/batch.h"
 
 namespace strata {
 

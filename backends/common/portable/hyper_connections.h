@@ -3,6 +3,7 @@
 
 #include "portable/activation_functions.h"
 #include "portable/arithmetic.h"
+#include "portable/batch.h"
 
 namespace strata {
 
@@ -34,10 +35,12 @@ STRATA_DEVICE void perform(const ops::MtpNorms& op, Threads threads, int task) {
     const float inverse = 1 / square_root(threads.sum(squares) / float(hidden) + op.epsilon);
     for (int i = threads.lane(); i < hidden; i += Threads::kLanes) out[i] = x ? x[i] * inverse * norm_weight[i] : 0;
   };
-  const float* const before = *op.position ? op.before + stream * hidden : nullptr;
+  const ops::Segment segment = segment_of(op.batch, token, op.hyper.tokens);
+  const float* before = segment.position ? state_of(op.before, op.batch, segment) + stream * hidden : nullptr;
+  if (token > segment.first) before = op.state + size_t(task - count) * hidden;
   float* const out = op.out + size_t(task) * 2 * hidden;
   rms_norm(op.embedded + size_t(token) * hidden, op.embedding_norm, out);
-  rms_norm(token ? op.state + size_t(task - count) * hidden : before, op.state_norm + stream * hidden, out + hidden);
+  rms_norm(before, op.state_norm + stream * hidden, out + hidden);
 }
 
 constexpr int task_count(const ops::NgramGate& op) { return op.hyper.tokens * op.hyper.count; }

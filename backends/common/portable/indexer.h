@@ -33,12 +33,14 @@ constexpr int task_count(const ops::IndexTokens& op) { return op.tokens * (op.in
 template <class Threads>
 STRATA_DEVICE void perform(const ops::IndexTokens& op, Threads threads, int task) {
   const ops::Index& index = op.index;
-  const int size = index.size, origin = *op.position, position = origin + task / (index.heads + 1);
+  const int size = index.size, token = task / (index.heads + 1);
+  const ops::Segment segment = segment_of(op.batch, token, op.tokens);
+  const int position = position_of(segment, token), slot = segment.slot;
   float* const row = op.projected + size_t(task) * size;
   if (task % (index.heads + 1) < index.heads)
     return norm_and_rope(op, threads, [&](int i) { return row[i]; }, op.query_norm, position, row);
 
-  uint16_t* const key = index_key(index, position);
+  uint16_t* const key = index_key(index, slot, position);
   for (int i = threads.lane(); i < size; i += Threads::kLanes) key[i] = to_half(row[i]);
   if ((position + 1) % index.group_size) return;
   // This step's keys may not be stored yet, so they are rounded again here.
@@ -46,11 +48,11 @@ STRATA_DEVICE void perform(const ops::IndexTokens& op, Threads threads, int task
   const auto mean = [&](int i) {
     float sum = 0;
     for (int at = first; at <= position; ++at)
-      sum += from_half(at < origin ? index_key(index, at)[i]
-                                   : to_half(row[(at - position) * (index.heads + 1) * size + i]));
+      sum += from_half(at < segment.position ? index_key(index, slot, at)[i]
+                                             : to_half(row[(at - position) * (index.heads + 1) * size + i]));
     return sum / float(index.group_size);
   };
-  norm_and_rope(op, threads, mean, op.key_norm, first, pooled_key(index, first / index.group_size));
+  norm_and_rope(op, threads, mean, op.key_norm, first, pooled_key(index, slot, first / index.group_size));
 }
 
 constexpr int task_count(const ops::SelectGroups& op) { return op.scored.tokens; }
@@ -61,7 +63,7 @@ template <class Threads>
 STRATA_DEVICE void perform(const ops::SelectGroups& select, Threads threads, int token) {
   const ops::ScoreGroups& op = select.scored;
   const int most = op.selection.most,
-            groups = groups_to_select_from(op.selection, *op.position + op.first_token + token);
+            groups = groups_to_select_from(op.selection, position_of(segment_of(op, token), op.first_token + token));
   if (!groups) return;
   const float* const scores = op.scores + size_t(token) * groups_of(op.index);
   const auto count_from = [&](uint32_t least, int first, int last, int step) {

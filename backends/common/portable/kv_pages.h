@@ -6,9 +6,15 @@
 
 namespace strata {
 
-// Returns the page that holds a position of a KV head.
-STRATA_DEVICE uint8_t* page_of(const ops::KvCache& kv, int kv_head, uint32_t position) {
-  return global_pointer(kv.pages[size_t(position / ops::kPageTokens) * kv.stride + kv_head]);
+// Returns where a slot's page table starts, among those of an ops::KvCache or an ops::Index.
+template <class Cache>
+constexpr uint32_t table_of(const Cache& cache, int slot) {
+  return slot * ((uint32_t(cache.capacity) + ops::kPageTokens - 1) / ops::kPageTokens) * cache.stride;
+}
+
+// Returns the page that holds a position. `column` is the start of the sequence's table plus the KV head.
+STRATA_DEVICE uint8_t* page_of(const ops::KvCache& kv, uint32_t column, uint32_t position) {
+  return global_pointer(kv.pages[position / ops::kPageTokens * kv.stride + column]);
 }
 
 // One key or one value. The rows of later positions in its page follow it, and so do their scales.
@@ -21,19 +27,19 @@ struct KvRow {
     elements = page + (is_int8 ? first : 2 * first);
     scales = reinterpret_cast<uint16_t*>(page + 2 * ops::kPageTokens * size) + first / ops::kActivationBlock;
   }
-  STRATA_DEVICE KvRow(const ops::KvCache& kv, int kv_head, bool is_value, uint32_t position)
-      : KvRow(page_of(kv, kv_head, position), kv.head_size, kv.is_int8, is_value, position) {}
+  STRATA_DEVICE KvRow(const ops::KvCache& kv, uint32_t column, bool is_value, uint32_t position)
+      : KvRow(page_of(kv, column, position), kv.head_size, kv.is_int8, is_value, position) {}
 };
 
 // Returns the indexer's key at a position. ops::Index gives the layout of its pages.
-STRATA_DEVICE uint16_t* index_key(const ops::Index& index, uint32_t position) {
-  uint8_t* const page = global_pointer(index.pages[size_t(position / ops::kPageTokens) * index.stride]);
+STRATA_DEVICE uint16_t* index_key(const ops::Index& index, int slot, uint32_t position) {
+  uint8_t* const page = global_pointer(index.pages[position / ops::kPageTokens * index.stride + table_of(index, slot)]);
   return reinterpret_cast<uint16_t*>(page) + position % ops::kPageTokens * index.size;
 }
 
-STRATA_DEVICE float* pooled_key(const ops::Index& index, uint32_t group) {
+STRATA_DEVICE float* pooled_key(const ops::Index& index, int slot, uint32_t group) {
   const uint32_t first = group * index.group_size, within = first % ops::kPageTokens;
-  uint16_t* const keys_end = index_key(index, first - within) + ops::kPageTokens * index.size;
+  uint16_t* const keys_end = index_key(index, slot, first - within) + ops::kPageTokens * index.size;
   return reinterpret_cast<float*>(keys_end) + within / index.group_size * index.size;
 }
 

@@ -12,13 +12,16 @@ constexpr int kLeastSplit = 4 * kKvTile;
 
 // What a token attends to. An index is a position, or with sparse attention a place in the list of selected positions.
 struct Context {
+  ops::Segment segment;
   AttentionMask mask;
   Range indices, splits;
   int split_length;
 
   // One split is kept spare, because a sliding window starts anywhere in its first.
   Context(const ops::DecodeAttention& op, int token)
-      : mask(op, token), split_length(kLeastSplit * divide_up(mask.length, kLeastSplit * (ops::kAttentionSplits - 1))) {
+      : segment(segment_of(op, token)),
+        mask(op, segment, token),
+        split_length(kLeastSplit * divide_up(mask.length, kLeastSplit * (ops::kAttentionSplits - 1))) {
     const int first = mask.groups ? 0 : mask.first;
     indices = {first, first + mask.length};
     splits = {first / split_length, divide_up(indices.last, split_length)};
@@ -26,7 +29,8 @@ struct Context {
 
   int position(int index) const { return mask.groups ? mask.position(index) : index; }
   bool shares_tiles_with(const Context& other) const {
-    return !mask.groups && !other.mask.groups && split_length == other.split_length;
+    return segment.first == other.segment.first && !mask.groups && !other.mask.groups &&
+           split_length == other.split_length;
   }
 };
 
@@ -51,6 +55,7 @@ void attend(const ops::DecodeAttention& op, const Context* contexts, int kv_head
   const Context &earliest = contexts[token_of(0)], &latest = contexts[token_of(count - 1)];
   const int start = std::max(earliest.indices.first, task.split * latest.split_length);
   const int end = std::min(latest.indices.last, (task.split + 1) * latest.split_length);
+  const uint32_t column = table_of(kv, latest.segment.slot) + kv_head;
 
   OnlineSoftmax softmax(count, kv.head_size);
   Range indices[OnlineSoftmax::kMostQueries], seen[OnlineSoftmax::kMostQueries];
@@ -66,7 +71,7 @@ void attend(const ops::DecodeAttention& op, const Context* contexts, int kv_head
     std::transform(indices, indices + count, seen, in_tile);
     int positions[kKvTile];  // where the tile reaches outside the split, the nearest position inside is repeated
     for (int p = 0; p < kKvTile; ++p) positions[p] = latest.position(std::clamp(first + p, start, end - 1));
-    const Tile keys(kv, kv_head, false, positions), values(kv, kv_head, true, positions);
+    const Tile keys(kv, column, false, positions), values(kv, column, true, positions);
     softmax.add(keys, values, in_tile({start, end}), seen);
   }
   for (int q = 0; q < count; ++q)

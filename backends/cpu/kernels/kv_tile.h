@@ -25,14 +25,15 @@ STRATA_DEVICE void transpose_words(Bits (&rows)[8]) {
 template <bool HasScales>
 class KvTile {
  public:
-  KvTile(const ops::KvCache& kv, int kv_head, bool is_value, const int (&positions)[kKvTile]) : size_(kv.head_size) {
+  KvTile(const ops::KvCache& kv, uint32_t column, bool is_value, const int (&positions)[kKvTile])
+      : size_(kv.head_size) {
     for (int p = 0; p < kKvTile; ++p) {
-      const KvRow row(page_of(kv, kv_head, positions[p]), size_, HasScales, is_value, positions[p]);
+      const KvRow row(page_of(kv, column, positions[p]), size_, HasScales, is_value, positions[p]);
       elements_[p] = row.elements;
       if constexpr (HasScales) scales_[p] = row.scales;
     }
     const int next = std::min(positions[0] + kKvTile, kv.capacity - 1);  // a prefetch does no harm if it has no page
-    to_next_tile_ = uintptr_t(page_of(kv, kv_head, next)) - uintptr_t(page_of(kv, kv_head, positions[0]));
+    to_next_tile_ = uintptr_t(page_of(kv, column, next)) - uintptr_t(page_of(kv, column, positions[0]));
   }
 
   // Lanes past the head's end are zero.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/rows.h"
+#include "portable/batch.h"
 #include "portable/kv_pages.h"
 #include "portable/rope_table.h"
 
@@ -40,7 +41,8 @@ inline void rope(Queue& queue, const ops::Rope& op) {
   const ops::KvCache& kv = op.kv;
   const int size = kv.head_size, width = (op.heads + 2 * kv.kv_heads) * size, pairs = (size - op.unrotated) / 2;
   for_each_item(queue, op.tokens, 4 * sizeof(float) * width, [&](int64_t token) {
-    const int64_t position = *op.position + token;
+    const ops::Segment segment = segment_of(op.batch, token, op.tokens);
+    const uint32_t position = position_of(segment, token), table = table_of(kv, segment.slot);
     const RopeRow row(op.cos_sin, op.coarse_cos_sin, pairs, position);
     CosSin cos_sin[ops::kMaxHeadSize / 2];
     for (int pair = 0; pair < pairs; ++pair) cos_sin[pair] = row[pair];
@@ -52,8 +54,8 @@ inline void rope(Queue& queue, const ops::Rope& op) {
       float key[ops::kMaxHeadSize];
       std::copy_n(given, size, key);
       rope_head(op, key, op.key_norm, cos_sin);
-      store_head(kv, KvRow(kv, head, false, position), key);
-      store_head(kv, KvRow(kv, head, true, position), value);
+      store_head(kv, KvRow(kv, table + head, false, position), key);
+      store_head(kv, KvRow(kv, table + head, true, position), value);
     }
   });
 }

@@ -10,12 +10,17 @@ namespace strata {
 inline void score_groups(Queue& queue, const ops::ScoreGroups& op) {
   constexpr int kInTask = 128;
   const int size = op.index.size;
-  const int most_groups = groups_to_select_from(op.selection, *op.position + op.first_token + op.tokens - 1);
+  const auto groups_for = [&](int token) {
+    return groups_to_select_from(op.selection, position_of(segment_of(op, token), op.first_token + token));
+  };
+  int most_groups = 0;
+  for (int token = 0; token < op.tokens; ++token) most_groups = std::max(most_groups, groups_for(token));
   for_each_item(queue, op.tokens * divide_up(most_groups, kInTask), kInTask * size * sizeof(float), [&](int task) {
     const int64_t token = task % op.tokens, first = task / op.tokens * kInTask;
     const float* const queries = op.projected + (op.first_token + token) * (op.index.heads + 1) * size;
-    for (int64_t group = first; group < std::min<int>(first + kInTask, most_groups); ++group) {
-      const float* const key = pooled_key(op.index, group);
+    const int slot = segment_of(op, token).slot, last = std::min<int>(first + kInTask, groups_for(token));
+    for (int64_t group = first; group < last; ++group) {
+      const float* const key = pooled_key(op.index, slot, group);
       float score = 0;
       for (int head = 0; head < op.index.heads; ++head) {
         float sums[8] = {}, dot = 0;  // the compiler keeps the sums in one vector
