@@ -108,13 +108,13 @@ def test_ctrl_c_before_the_first_token_withdraws_the_message(path, monkeypatch, 
         assert main(["run", str(path), "--backend", "cpu", "--temperature", "0", "-n", "8"]) == 0
         return capsys.readouterr().out
 
-    def interrupted(context, ids):
-        logits = read(context, ids)
+    def interrupted(context, ids, company):
+        logits = read(context, ids, company)
         if ord("X") in ids:
             raise KeyboardInterrupt
         return logits
 
-    read = Sequence.prefill
+    read = Sequence.read_prompt
     monkeypatch.setattr(Sequence, "read_prompt", interrupted)
     assert answers(b"A\nX\n\nB\n") == answers(b"A\nB\n") != answers(b"A\n")
 

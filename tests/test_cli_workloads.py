@@ -96,8 +96,8 @@ def real_use_model(monkeypatch, prompt_seconds):
     return model
 
 
-def decoded(start, end, tokens=1, first=0):
-    return [("window", at, (first + at) % 8192, tokens) for at in range(start, end, tokens)]
+def decoded(start, end, tokens=1):
+    return [("window", at, at % 8192, tokens) for at in range(start, end, tokens)]
 
 
 def turns(start, tokens):

@@ -1,5 +1,6 @@
 """The endpoints, through OpenAI's own client, on a server in this process."""
 
+import json
 import random
 import re
 import threading
@@ -90,7 +91,7 @@ def test_a_chat_goes_through_the_template_and_its_next_turn_reuses_it(served, li
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "".join(library.generate(text, 7))
     assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == ("assistant", "length")
     assert (last.choices, last.usage.completion_tokens) == ([], 7)
-    assert last.usage.prompt_tokens_details.cached_tokens == first.usage.prompt_tokens
+    assert first.usage.prompt_tokens < last.usage.prompt_tokens_details.cached_tokens < first.usage.total_tokens
 
 
 def test_the_model_can_be_looked_up_by_its_name(served):
@@ -187,6 +188,19 @@ def test_the_queue_is_bounded_and_ordered_and_a_client_that_leaves_is_dropped(se
     assert b'"length"' in second.getresponse().read() and b'"length"' in third.getresponse().read()
     assert gate.steps == [[1] * 16, [3], [4]]
     assert served.metrics()['requests_total{outcome="abandoned"}'] == 2
+
+
+def test_requests_decode_together_and_get_the_text_that_they_get_alone(serve, library, gate):
+    gate.opened.set()
+    expected = ["".join(library.generate([token], 6)) for token in (1, 2, 3)]
+    served = serve(parallel=3)
+    gate.opened.clear()
+    connections = [served.send(PLAIN, {"prompt": [token], "max_tokens": 6, "temperature": 0}) for token in (1, 2, 3)]
+    served.until(3, 0)
+    served.refusal(PLAIN, {"prompt": ""})  # which is checked after the others
+    gate.opened.set()
+    assert [json.load(each.getresponse())["choices"][0]["text"] for each in connections] == expected
+    assert list(map(len, gate.steps[-5:])) == [3] * 5
 
 
 def test_a_stream_arrives_as_it_is_made_and_closing_it_stops_the_model(served, monkeypatch):

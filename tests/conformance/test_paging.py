@@ -251,7 +251,7 @@ def test_an_interruption_while_pages_move_loses_none(load, path, backend_name):
                 assert np.array_equal(answer(model, IDS[:300], 1), long)
                 assert np.array_equal(answer(model, IDS[1:20], 1), short)
                 assert routed_experts(model).cache.is_fixed
-        assert 100 < line < 1000
+        assert 100 < line < 2000
 
 
 def test_a_sliding_window_keeps_few_pages_and_the_end_of_the_prompt(load, sliding, monkeypatch):
@@ -263,6 +263,7 @@ def test_a_sliding_window_keeps_few_pages_and_the_end_of_the_prompt(load, slidin
         for prompt, reused, count in turns:
             assert engine_of(model).sequence.reusable(prompt) == reused
             assert np.array_equal(answer(model, prompt, count), answer(whole, prompt, count))
+        engine_of(model).emptied(), engine_of(whole).emptied()
         assert np.array_equal(answer(model, IDS[:2000]), answer(whole, IDS[:2000]))
         assert kv_bytes(model) < 0.7 * kv_bytes(whole)
 

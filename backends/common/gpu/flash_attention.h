@@ -139,11 +139,14 @@ struct FlashAttentionKernel {
     const int skew = is_aligned ? uint32_t(segment.position + op.first_token) * gqa_ratio.value % block_queries : 0;
     const int origin =
         segment.first * gqa_ratio.value + (block - segment.first * token_blocks.value) * block_queries - skew;
-    const int end = lesser(origin + block_queries, (segment.last - op.first_token) * gqa_ratio.value);
-    if (origin >= end) return;  // waiting would hold shared memory, and the other blocks keep the kernels in order
+    const auto end_of_block = [&] {
+      return lesser(origin + block_queries, (segment.last - op.first_token) * gqa_ratio.value);
+    };
+    if (origin >= end_of_block())
+      return;  // waiting would hold shared memory, and the other blocks keep the kernels in order
     // This runs once, except where the splits change between two tokens, and for each token of sparse attention.
-    for (int first = greater(origin, 0), last; first < end; first = last) {
-      const int first_token = gqa_ratio.quotient(first);
+    for (int first = greater(origin, 0), last; first < end_of_block(); first = last) {
+      const int end = end_of_block(), first_token = gqa_ratio.quotient(first);
       const Splits earliest = splits_of(segment, first_token);
       Splits latest = earliest;
       int last_token = gqa_ratio.quotient(end - 1);
@@ -155,7 +158,7 @@ struct FlashAttentionKernel {
       }
       last = lesser(end, (last_token + 1) * gqa_ratio.value);
       attend(item, segment, {kv_head, origin, first, last}, earliest, latest);
-      if (last < end) segment = segment_of(op, gqa_ratio.quotient(last));  // reloaded, to spare registers
+      segment = segment_of(op, gqa_ratio.quotient(last - 1));  // keeping it would spill registers
     }
     item.await_previous_kernel();
   }
