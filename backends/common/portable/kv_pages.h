@@ -12,9 +12,9 @@ constexpr uint32_t table_of(const Cache& cache, int slot) {
   return slot * ((uint32_t(cache.capacity) + ops::kPageTokens - 1) / ops::kPageTokens) * cache.stride;
 }
 
-// Returns the page that holds a position. `column` is the start of the sequence's table plus the KV head.
-STRATA_DEVICE uint8_t* page_of(const ops::KvCache& kv, uint32_t column, uint32_t position) {
-  return global_pointer(kv.pages[position / ops::kPageTokens * kv.stride + column]);
+// Returns the address of the page that holds a position. `column` is the start of a slot's table plus the KV head.
+STRATA_DEVICE uint64_t page_of(const ops::KvCache& kv, uint32_t column, uint32_t position) {
+  return kv.pages[position / ops::kPageTokens * kv.stride + column];
 }
 
 // One key or one value. The rows of later positions in its page follow it, and so do their scales.
@@ -22,7 +22,8 @@ struct KvRow {
   uint8_t* elements;
   uint16_t* scales;  // of int8 elements
 
-  STRATA_DEVICE KvRow(uint8_t* page, int size, bool is_int8, bool is_value, uint32_t position) {
+  STRATA_DEVICE KvRow(uint64_t address, int size, bool is_int8, bool is_value, uint32_t position) {
+    uint8_t* const page = global_pointer(address);
     const uint32_t first = (is_value * ops::kPageTokens + position % ops::kPageTokens) * size;
     elements = page + (is_int8 ? first : 2 * first);
     scales = reinterpret_cast<uint16_t*>(page + 2 * ops::kPageTokens * size) + first / ops::kActivationBlock;
