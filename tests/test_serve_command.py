@@ -45,6 +45,19 @@ def refusal(path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--parallel 9", "from 1 to 8, or auto"),
+        ("-np 0", "from 1 to 8, or auto"),
+        ("--conversation-cache 50%", "a size such as 8GiB"),
+        ("--conversation-cache 8192", "a size such as 8GiB"),
+    ],
+)
+def test_a_bad_size_of_batch_or_conversation_cache_is_refused(refusal, words, cause):
+    assert cause in refusal(*words.split())
+
+
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0)])
 def test_a_signal_ends_every_request_and_closes_the_model(path, monkeypatch, ending, status):
     monkeypatch.setenv("STRATA_API_KEY", "secret")

@@ -149,16 +149,15 @@ class Engine(Handle):
                 raise InputError("the prompt is empty")
             limit = MAX_CONTEXT if max_tokens is None else checked_integer(max_tokens, "max_tokens", 0, MAX_CONTEXT)
             self.sequence.require_capacity(len(ids) + (0 if max_tokens is None else max(limit - 1, 0)))
-            settings = self.backend.settings
-            is_exact = is_exact or not settings.flag("REUSE_GENERATED")
+            is_exact = is_exact or not self.backend.settings.flag("REUSE_GENERATED")
             request = Continuation(Sequence(self.runner), ids, limit, sampler, stop_ids, is_exact, separators)
-            if self._draft == "mtp":
-                request.drafter = MtpDrafter(
-                    request.history, request.sequence, settings.integer("DRAFT_CONFIDENCE") / 100
-                )
-            elif self._draft == "lookup":
-                request.drafter = LookupDrafter(request.history)
+            request.drafter = self._drafter(request.history, request.sequence)
             return request
+
+    def _drafter(self, history: list[int], sequence: Sequence) -> Drafter | None:
+        if self._draft == "mtp":
+            return MtpDrafter(history, sequence, self.backend.settings.integer("DRAFT_CONFIDENCE") / 100)
+        return LookupDrafter(history) if self._draft == "lookup" else None
 
     def tokens(self, request: Continuation, waits: bool = True) -> abc.Iterator[tuple[int, TokenScore | None] | None]:
         """Queues a request, and yields its tokens with their scores. Closing the iterator cancels it.
@@ -186,9 +185,7 @@ class Engine(Handle):
         if request:
             request.is_awaited = True
         try:
-            with self._lock:  # `_in_use` would add a microsecond to each token
-                if self._is_closed:
-                    raise self._closed_error()
+            with self._in_use():
                 if not (request and (request.ready or request.is_done)):
                     self.scheduler.step()
         finally:

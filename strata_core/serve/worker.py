@@ -7,7 +7,7 @@ import asyncio
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -52,6 +52,7 @@ class Worker:
         self._model_thread = ThreadPoolExecutor(1, "strata-model")
         self._parallel = model.runner.parallel
         self._arrivals = deque[_Answer]()  # on their way to the model's thread
+        self._call: Future[None] | None = None  # the latest of `_generate`
         self._tasks: dict[Job, asyncio.Task[None]] = {}
         self._is_stopping = False
         self.stats = model.stats
@@ -115,7 +116,8 @@ class Worker:
             return self._finish(job, error)
         job.accept(generation)
         self._arrivals.append(_Answer(job, generation, generation.deltas(waits=False), asyncio.get_running_loop()))
-        self._model_thread.submit(self._generate)  # which finds nothing to do if an earlier call has taken the job
+        if not self._call or self._call.running() or self._call.done():  # one that runs may be about to return
+            self._call = self._model_thread.submit(self._generate)
 
     def _finish(self, job: Job, error: Exception | None) -> None:
         if error:
