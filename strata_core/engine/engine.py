@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from strata_core.engine.context_plan import MAX_CONTEXT
 from strata_core.engine.continuation import Continuation
-from strata_core.engine.drafters import LookupDrafter, MtpDrafter
+from strata_core.engine.drafters import Drafter, LookupDrafter, MtpDrafter
 from strata_core.engine.handle import Handle
 from strata_core.engine.model_memory import ModelMemory
 from strata_core.engine.request import Request
