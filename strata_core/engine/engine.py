@@ -185,7 +185,9 @@ class Engine(Handle):
         if request:
             request.is_awaited = True
         try:
-            with self._in_use():
+            with self._lock:  # as `_in_use`, whose generator would add to every token's time
+                if self._is_closed:
+                    raise self._closed_error()
                 if not (request and (request.ready or request.is_done)):
                     self.scheduler.step()
         finally:

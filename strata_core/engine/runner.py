@@ -54,7 +54,8 @@ class ModelRunner:
         return self._memory.cache.most_pages(min(tokens, self.context.tokens), self.plan.chunk)
 
     def _run(self, forward: ForwardPass, tokens: int, logit_rows: int) -> Logits:
-        self._logit_rows[:logit_rows] = tuple(range(tokens - logit_rows, tokens))
+        for row in range(logit_rows):  # which is quicker than a slice for the usual single one
+            self._logit_rows[row] = tokens - logit_rows + row
         program = forward.whole if logit_rows else forward.body
         self.executor.run(program, tokens, logit_rows, can_repeat=not self.is_recurrent)
         return self._logits[:logit_rows]
@@ -113,11 +114,11 @@ class ModelRunner:
 def _table_rows(table: FileTensor, rows: NDArray[np.integer], disk: Disk | None) -> NDArray[np.uint8]:
     """Returns rows of an embedding table, as the file stores them."""
     if not disk and table.name != LOOKUP_TABLE:
-        return np.take(table.data, rows, axis=0)
+        return table.data.take(rows, axis=0)
     row_bytes = table.rows(0, 1).nbytes
     offsets = table.offset + row_bytes * rows.astype(np.int64)
     if disk:
         distinct, places = np.unique(offsets, return_inverse=True)
         return disk.gather(table.shard, distinct.tolist(), row_bytes)[places]
     table.shard.expect(np.sort(offsets), row_bytes)
-    return np.take(table.data, rows, axis=0)
+    return table.data.take(rows, axis=0)

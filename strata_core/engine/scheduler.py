@@ -30,12 +30,12 @@ class Scheduler:
         """Runs one decode batch or one prefill chunk. A failure goes to the requests that it concerns."""
         self.update_queue()
         running = self._running()
-        decoding = [request for request in running if request.is_decoding]
         try:
-            if len(decoding) < len(running) and (not decoding or monotonic() >= self._prefill_due):
-                self._prefill([request for request in running if request not in decoding], running)
-            elif decoding:
-                self._decode(decoding, running)
+            if len(running) == 1 and (request := running[0]).is_decoding and not request.drafter:
+                self._stepping, ids = running, request.history[-1:]  # the usual step, with the least work on the host
+                request.sample(request.sequence.decode(ids), ids)
+            elif running:
+                self._choose_step(running)
         except LostStepError:
             return  # their sequences are built again
         except Exception as error:
@@ -46,16 +46,24 @@ class Scheduler:
             self._pages = sum(map(self._most_pages, running)) - 1
         self._stepping = []
 
+    def _choose_step(self, running: list[Continuation]) -> None:
+        decoding = [request for request in running if request.is_decoding]
+        if len(decoding) == len(running) or (decoding and monotonic() < self._prefill_due):
+            self._decode(decoding, running)
+        else:
+            self._prefill([request for request in running if request not in decoding], running)
+
     def update_queue(self) -> None:
         """Leaves the tokens of the requests that are done, or whose step failed, to the prefix cache."""
         self._pager.recover()
         while self._stepping:
             self._stepping[-1].sequence.close()
             self._stepping.pop()
-        for request in [request for request in self._queue if request.is_done]:
-            request.sequence.close(keeps_end=not request.is_exact)
-            self._queue.remove(request)
-            self._pages = self._runner.context.shared_pages
+        for request in self._queue[:]:
+            if request.is_done:
+                request.sequence.close(keeps_end=not request.is_exact)
+                self._queue.remove(request)
+                self._pages = self._runner.context.shared_pages
 
     def _most_pages(self, request: Continuation) -> int:
         return self._runner.most_pages(len(request.history) + MAX_DECODE_TOKENS)

@@ -82,9 +82,10 @@ class Sequence:
             self._pager.cover(cached, cached.length + tokens, [other._cached for other in company])
 
     def _run(self, ids: abc.Sequence[int], is_prefill: bool, logit_rows: int) -> Logits:
-        self.reserve(len(ids))
-        cached = self._cached
-        cached.ids[(first := cached.length) :] = ids
+        cached, first = self._cached, self._cached.length
+        if first + len(ids) > cached.covered:
+            self._pager.cover(cached, first + len(ids))
+        cached.ids[first:] = ids
         logits = self._runner.forward([cached], is_prefill, logit_rows)
         cached.length = len(cached.ids)
         if is_prefill:
@@ -114,7 +115,7 @@ class Sequence:
 
     def decode(self, ids: abc.Sequence[int], logit_rows: int = 1) -> Logits:
         """Adds up to MAX_DECODE_TOKENS in one step, and returns the logits after the last few."""
-        self.require_room(len(ids))
+        self.require_capacity(self._cached.length + len(ids))
         return self._run(ids, False, logit_rows)
 
     def draft(self, ids: abc.Sequence[int]) -> NDArray[np.float32]:

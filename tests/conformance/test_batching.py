@@ -210,7 +210,7 @@ def test_arrivals_cancellations_and_shortages_change_no_bit(load, monkeypatch, s
 
 def test_requests_share_steps_and_a_common_prompt(load, steps):
     with load("qwen3moe") as engine:
-        serve(engine, [submit(engine, IDS[:128] + [number], 4, waits=False) for number in range(3)])
+        serve(engine, [submit(engine, [*IDS[:128], number], 4, waits=False) for number in range(3)])
     assert steps == [*((True, [size]) for size in (64, 64, 1, 1, 1)), *[(False, [1, 1, 1])] * 3]
 
 
