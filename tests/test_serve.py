@@ -1,5 +1,6 @@
 """The endpoints, through OpenAI's own client, on a server in this process."""
 
+import json
 import random
 import re
 import threading
@@ -10,6 +11,7 @@ import openai
 import pytest
 
 import strata_core as strata
+from strata_core.engine.runner import ModelRunner
 from strata_core.engine.sequence import Sequence
 from strata_core.engine.stops import StopFilter
 from strata_core.util.errors import BackendError
@@ -47,15 +49,15 @@ def serve(path, tmp_path):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds the model in its first step until it is opened, and lists the tokens of every step."""
-    gate, run = SimpleNamespace(reached=threading.Event(), opened=threading.Event(), steps=[]), Sequence._run
+    gate = SimpleNamespace(reached=threading.Event(), opened=threading.Event(), steps=[])
 
-    def held(context, ids, *others):
-        gate.steps.append(list(ids))
+    def held(runner, sequences, *others, forward=ModelRunner.forward):
+        gate.steps.append([token for sequence in sequences for token in sequence.ids[sequence.length :]])
         gate.reached.set()
         assert gate.opened.wait(60)
-        return run(context, ids, *others)
+        return forward(runner, sequences, *others)
 
-    monkeypatch.setattr(Sequence, "_run", held)
+    monkeypatch.setattr(ModelRunner, "forward", held)
     yield gate
     gate.opened.set()
 
@@ -89,7 +91,7 @@ def test_a_chat_goes_through_the_template_and_its_next_turn_reuses_it(served, li
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "".join(library.generate(text, 7))
     assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == ("assistant", "length")
     assert (last.choices, last.usage.completion_tokens) == ([], 7)
-    assert last.usage.prompt_tokens_details.cached_tokens == first.usage.prompt_tokens
+    assert first.usage.prompt_tokens < last.usage.prompt_tokens_details.cached_tokens < first.usage.total_tokens
 
 
 def test_the_model_can_be_looked_up_by_its_name(served):
@@ -166,7 +168,7 @@ def test_a_prompt_of_several_chunks_is_read_once_and_counted(serve, library, gat
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_queue_is_bounded_and_ordered_and_a_client_that_leaves_is_dropped(serve, gate, monkeypatch, stream):
     monkeypatch.setenv("STRATA_PROMPT_CHUNK", "16")
-    served = serve(max_queue=3)
+    served = serve(max_queue=3, parallel=1)
 
     def join(token, length, max_tokens, waiting):
         connection = served.send(PLAIN, {"prompt": [token] * length, "max_tokens": max_tokens, "stream": stream})
@@ -188,13 +190,26 @@ def test_the_queue_is_bounded_and_ordered_and_a_client_that_leaves_is_dropped(se
     assert served.metrics()['requests_total{outcome="abandoned"}'] == 2
 
 
+def test_requests_decode_together_and_get_the_text_that_they_get_alone(serve, library, gate):
+    gate.opened.set()
+    expected = ["".join(library.generate([token], 6)) for token in (1, 2, 3)]
+    served = serve(parallel=3)
+    gate.opened.clear()
+    connections = [served.send(PLAIN, {"prompt": [token], "max_tokens": 6, "temperature": 0}) for token in (1, 2, 3)]
+    served.until(3, 0)
+    served.refusal(PLAIN, {"prompt": ""})  # which is checked after the others
+    gate.opened.set()
+    assert [json.load(each.getresponse())["choices"][0]["text"] for each in connections] == expected
+    assert list(map(len, gate.steps[-5:])) == [3] * 5
+
+
 def test_a_stream_arrives_as_it_is_made_and_closing_it_stops_the_model(served, monkeypatch):
     left, steps, decode = threading.Event(), [], Sequence.decode
 
-    def held(sequence, ids, *rest, **options):
+    def held(sequence, ids):
         steps.append(ids)
         assert left.wait(60)
-        return decode(sequence, ids, *rest, **options)
+        return decode(sequence, ids)
 
     monkeypatch.setattr("strata_core.engine.sampler.Sampler.pick", lambda *_: ord("a"))
     monkeypatch.setattr(Sequence, "decode", held)

@@ -24,9 +24,17 @@ _RAISE = "raise --max-context"
 class PendingModel:
     """A model that is checked and mapped, but not loaded. A command checks its input against it, then calls `load`."""
 
-    def __init__(self, arguments: Namespace, draft: str = "off", draft_model: DraftModel = None) -> None:
-        self._device, self._request = (arguments.backend, arguments.device), memory_request(arguments)
-        self._draft = chosen_draft(draft, draft_model)
+    def __init__(
+        self,
+        arguments: Namespace,
+        draft: str = "off",
+        draft_model: DraftModel = None,
+        parallel: int = 1,
+        conversation_bytes: int | None = 0,
+    ) -> None:
+        """By default the model is for one conversation. The last two are as in `Request`."""
+        self._device, self._draft = (arguments.backend, arguments.device), chosen_draft(draft, draft_model)
+        self._request = replace(memory_request(arguments), parallel=parallel, conversation_bytes=conversation_bytes)
         # An absent backend should not be found out only after a long download.
         self._backend = open_backend(*self._device) if arguments.model is None else None
         with_mtp = draft == "mtp" and draft_model is None

@@ -32,7 +32,7 @@ class Qwen35Mtp:
         """Fills the head's KV cache for the tokens that the model has just read."""
         last = step.cache.state(self, 1, self._width)  # the model's output for the sequence's last token
         x = self.input(embedded, hidden, last, step)
-        step.graph.gather(hidden, step.last_row, out=last)
+        step.store_last_rows(hidden, last)
         if step.is_prefill and isinstance(self.layer.ffn, nn.MoE):  # the cache schedules a prefill through every layer
             self.layer(x, step)
         else:
@@ -42,7 +42,7 @@ class Qwen35Mtp:
         drafted = step.cache.state((self, "drafted"), 1, self._width)  # the head's own output
         before = step.cache.state(self, 1, self._width) if is_first else drafted
         hidden = self.norm(self.layer(self.input(embedded, NULL, before, step), step))
-        step.graph.gather(hidden, step.last_row, out=drafted)
+        step.store_last_rows(hidden, drafted)
         return hidden
 
 

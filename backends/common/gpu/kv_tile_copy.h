@@ -10,10 +10,11 @@ namespace strata {
 struct KvRange {
   const ops::KvCache& kv;
   AttentionMask mask;
-  int kv_head, end;
+  uint32_t column;  // as page_of takes it
+  int end;
 
   // Returns the page of the tile at `start`, or 0 for sparse attention, which gathers its rows from many.
-  STRATA_DEVICE uint64_t page(int start) const { return start < end && !mask.groups ? page_of(kv, kv_head, start) : 0; }
+  STRATA_DEVICE uint64_t page(int start) const { return start < end && !mask.groups ? page_of(kv, column, start) : 0; }
 };
 
 // The constructor starts the copy. It is complete after `finish`, Item::await_staged and a barrier. A device without
@@ -49,7 +50,7 @@ class KvTileCopy {
         continue;
       }
       const int index = start + row + i * kRowsAtOnce, position = page ? index : range.mask.position(index);
-      const uint64_t own_page = page ? page : page_of(range.kv, range.kv_head, position);
+      const uint64_t own_page = page ? page : page_of(range.kv, range.column, position);
       const Run run = load(item, i, KvRow(own_page, kSize, Shape::kIsInt8, IsValues, position), column);
       if constexpr (!Shape::kCopiesAsynchronously) store(i, run);
     }
