@@ -251,7 +251,7 @@ def test_qwen35s_mtp_head_changes_no_token(backend_name, folder, settings, name)
     settings(DRAFT_CONFIDENCE=0)
     with strata.load(path, backend_name, 12, 64, draft_model=folder / f"{name}-head.gguf", ssd_streaming=True) as model:
         assert generated(model, prompt, 12, temperature=1, seed=1) == text
-        assert engine_of(model).drafted
+        assert engine_of(model).scheduler.drafted
 
 
 def test_a_missing_or_unfit_mtp_head_is_refused(folder):
