@@ -148,13 +148,12 @@ class Pager:
         """Returns the idle blocks in the order of their eviction, after dropping those beyond the cache's size."""
         while True:
             in_use = self._in_use(sequence, stop)
-            held = sum(allocator.count - allocator.free for allocator in (self._device, self._host.allocator))
-            idle = held - sum(len(block.pages) for block in in_use)
+            idle = self._device.used + self._host.allocator.used - sum(len(block.pages) for block in in_use)
             if idle <= self.most_idle_pages or not self.prefixes.drop_one(kept_checkpoints=1):
                 break
-        blocks = (
-            dict.fromkeys(block for other in self.prefixes.by_eviction() for block in other.blocks()) if idle else ()
-        )
+        if sum(len(block.pages) for block in in_use if block.allocator is self._device) == self._device.used:
+            return []
+        blocks = dict.fromkeys(block for other in self.prefixes.by_eviction() for block in other.blocks())
         return [block for block in blocks if block.allocator is self._device and block not in in_use]
 
     def _move_to_ram(self, blocks: list[Block]) -> bool:

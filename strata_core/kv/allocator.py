@@ -25,6 +25,10 @@ class PageAllocator:
         self.count, self.free = first, self.free - (self.count - first)
 
     @property
+    def used(self) -> int:
+        return self.count - self.free
+
+    @property
     def extent(self) -> int:
         """The number of pages up to the last that is in use."""
         return self.count - int(self._is_free[: self.count][::-1].argmin()) if self.free < self.count else 0

@@ -266,6 +266,19 @@ def test_a_checkpoint_follows_the_system_prompt(load, name, kept):
         assert kept <= job.request.reused <= len(system) and np.array_equal(job.logits, expected)
 
 
+def test_an_indexers_group_that_crosses_a_shared_pages_end_is_each_sequences_own(load, monkeypatch):
+    def groups_of_five(file, key, length=None, usual=ModelFile.integers):
+        return [0, 0, 5, 0] if "ratios" in key else usual(file, key, length)
+
+    monkeypatch.setattr(ModelFile, "integers", groups_of_five)
+    with load("qwen4exp") as engine:
+        _, expected = alone(engine, IDS[:72], 30)
+        engine.emptied()
+        next((job := submit(engine, IDS[:72], 30)).tokens)
+        list((other := submit(engine, IDS[:64] + IDS[500:510], 1)).tokens), list(job.tokens)
+        assert other.request.reused == 64 and np.array_equal(job.logits, expected)
+
+
 @pytest.mark.parametrize("name", NAMES[:3])
 @pytest.mark.parametrize("is_allowed", [0, 1])
 def test_only_a_request_that_allows_it_reuses_generated_tokens(load, settings, name, is_allowed):

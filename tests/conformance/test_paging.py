@@ -135,6 +135,18 @@ def test_no_history_changes_a_result(load, tmp_path, settings, monkeypatch, seed
                 check_slots(model)
 
 
+def test_sequences_that_outgrow_the_slots_are_set_aside(load, path):
+    """Any two fit at first, and none fits beside another at the end."""
+    prompts, sampling = [IDS[first:][:310] for first in (0, 1, 2)], Sampling(temperature=1, seed=1)
+    with load(path) as roomy, load(path, 24) as model:
+        alone = [list(engine_of(roomy).continuation(prompt, 90, sampling, frozenset())) for prompt in prompts]
+        together = zip(*(engine_of(model).continuation(p, 90, sampling, frozenset()) for p in prompts), strict=True)
+        assert np.array_equal(np.transpose(list(together)), alone) and lent(model) == 24 - KEPT_SLOTS
+        answer(model, IDS[9:20])
+        assert lent(model) == 1
+        check_slots(model)
+
+
 def test_the_lookup_follows_its_model_as_slots_are_lent(load, path, tmp_path):
     policy, tables = PolicyModel(LAYERS, EXPERTS, 20), []
     with load(path, 20, expert_profile=tmp_path / "profile") as model:
