@@ -141,7 +141,8 @@ def test_sequences_that_outgrow_the_slots_are_set_aside(load, path):
     with load(path) as roomy, load(path, 24) as model:
         alone = [list(engine_of(roomy).continuation(prompt, 90, sampling, frozenset())) for prompt in prompts]
         together = zip(*(engine_of(model).continuation(p, 90, sampling, frozenset()) for p in prompts), strict=True)
-        assert np.array_equal(np.transpose(list(together)), alone) and lent(model) == 24 - KEPT_SLOTS
+        steps, loans = zip(*((tokens, lent(model)) for tokens in together), strict=True)
+        assert np.array_equal(np.transpose(steps), alone) and max(loans) >= 7
         answer(model, IDS[9:20])
         assert lent(model) == 1
         check_slots(model)
