@@ -143,7 +143,7 @@ def test_sequences_that_outgrow_the_slots_are_set_aside(load, path):
         together = zip(*(engine_of(model).continuation(p, 90, sampling, frozenset()) for p in prompts), strict=True)
         steps, loans = zip(*((tokens, lent(model)) for tokens in together), strict=True)
         assert np.array_equal(np.transpose(steps), alone) and max(loans) >= 7
-        answer(model, IDS[9:20])
+        list(engine_of(model).continuation(IDS[9:20], 4, sampling, frozenset()))
         assert lent(model) == 1
         check_slots(model)
 
