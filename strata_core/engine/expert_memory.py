@@ -14,7 +14,7 @@ from strata_core.experts.cache import ExpertCache
 from strata_core.experts.runner import group_words
 from strata_core.nn.moe import Experts
 from strata_core.ops.graph import Graph
-from strata_core.ops.tensor import NULL, Tensor
+from strata_core.ops.tensor import Tensor
 from strata_core.runtime.backend import Backend
 from strata_core.runtime.queue import open_queues
 from strata_core.runtime.self_check import build_and_check
@@ -32,14 +32,7 @@ class ExpertMemory:
         self.decode_pairs = MAX_DECODE_TOKENS * self.max_top_k
         build_and_check(backend, experts.types)
         placement = place_weights(backend, request, experts.shards, experts.nbytes, experts.largest_tensor)
-        self._layers = {
-            number: Experts(
-                experts,
-                number,
-                *(NULL if b is None else memory.place(b, "biases") for b in (layer.inner_biases, layer.down_biases)),
-            )
-            for number, layer in experts.layers.items()
-        }
+        self._layers = {number: Experts(experts, number, memory.place) for number in experts.layers}
         # A call's tensors are all alive at once, so the largest call of each kind of layer bounds the arena.
         kinds = {tuple(part.type for part in layer.parts): number for number, layer in experts.layers.items()}
 

@@ -187,7 +187,7 @@ class _CachePlanner:
         return plan_cache(self._experts, budget, self._device.max_allocation, name)
 
     def _allocate(self, plan: CachePlan) -> list[Pool]:
-        return [Pool(self._memory, pool, self._experts.count) for pool in plan.pools]
+        return [Pool(self._memory, pool, self._experts.count, self._experts.order) for pool in plan.pools]
 
     def _allocate_most(self, nbytes: int) -> list[Pool]:
         """Drivers round allocations up, and other programs take memory too, so what was free may not be had."""

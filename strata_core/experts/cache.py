@@ -194,7 +194,7 @@ class ExpertCache:
     def prefill_passes(self, routing: Routing, in_order: bool, taker: Taker | None) -> Iterator[Pass]:
         """Unless the cache is fixed, each pass must be launched as it comes. `in_order` means layer by layer."""
         layer, slots, statistics = routing.layer, NULL, NULL
-        following = layer + 1 if in_order and layer + 1 in self.pools else None
+        following = self.experts.following(layer, routing.visit) if in_order else None
         if self.is_fixed:
             waves, statistics = iter([ops.Wave(0, self.experts.count)]), self._statistics[layer]
         elif in_order and not self._host_cache and routing.tokens >= self._settings.integer("PREFILL_STREAM_MIN"):

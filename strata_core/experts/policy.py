@@ -11,6 +11,7 @@ the slot goes unused, so a layer that is no longer visited gives its slots up. P
 that it leaves in empty slots are evicted first. A slot that is lent to the KV cache is never evicted.
 """
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -37,6 +38,17 @@ def ageing(tokens: int) -> Decay:
     return Decay((keep[0], keep[1], keep[2]), (gain[0], gain[1], gain[2]), tokens)
 
 
+def waits(order: Sequence[int], layers: int) -> NDArray[np.int32]:
+    """Returns [len(order), layers]: at each place of a looped model's step, how long each layer has yet to wait.
+
+    That is the number of visits before its next, scaled so that a whole step is `layers` long.
+    """
+    coming = ([*order[place + 1 :], *order] for place in range(len(order)))
+    return np.array(
+        [[each.index(layer) * layers // len(order) for layer in range(layers)] for each in coming], np.int32
+    )
+
+
 def eviction_keys(score: Integers, age: Integers, wait: Integers | int, layers: int, lru: bool) -> NDArray[np.int64]:
     """Returns each slot's sort key. The least is evicted first, and the lower slot on a tie.
 
@@ -52,7 +64,10 @@ def eviction_keys(score: Integers, age: Integers, wait: Integers | int, layers: 
 class PolicyModel:
     """The reference model of one pool. `visit` mirrors the CacheLookup operation."""
 
-    def __init__(self, layers: int, experts: int, slots: int, lru: bool = False) -> None:
+    def __init__(self, layers: int, experts: int, slots: int, lru: bool = False, order: Sequence[int] = ()) -> None:
+        """`order` lists a looped model's layers as they run."""
+        self._order = list(order or range(layers))
+        self._waits = waits(self._order, layers)
         self.slot_of = np.full((layers, experts), -1)
         self.hits = self.misses = self.evictions = 0
         self._lru, self._now = lru, 0
@@ -63,10 +78,11 @@ class PolicyModel:
         self._score = np.zeros(slots, np.int64)
         self._last_used = np.zeros(slots, np.int64)
 
-    def visit(self, layer: int, ids: ArrayLike, wave: range | None = None, declined: int = 0) -> None:
+    def visit(self, layer: int, ids: ArrayLike, wave: range | None = None, declined: int = 0, visit: int = 0) -> None:
         """Looks up a layer's experts, and admits the misses.
 
         `ids` is [tokens, choices], with -1 for none. The `declined` misses of least score are offloaded to the CPU.
+        `visit` is the number of times that the layer has already run in the step.
         """
         self._now += 1
         batch, slot_of, rates = np.asarray(ids), self.slot_of[layer], self._rates[layer]
@@ -85,7 +101,8 @@ class PolicyModel:
         self.hits += int(np.sum(resident & (uses > 0)))
         missing = np.flatnonzero(~resident & (uses > 0))
         self.misses += len(missing)
-        self._admit(layer, np.sort(missing[np.argsort(score[missing], kind="stable")][declined:]), score)
+        wait = self._waits[np.flatnonzero(np.equal(self._order, layer))[visit]]
+        self._admit(layer, np.sort(missing[np.argsort(score[missing], kind="stable")][declined:]), score, wait)
 
     def set_lent(self, is_lent: NDArray[np.bool_]) -> None:
         """Lends these slots to the KV cache, which evicts their experts, and takes back any others that it had."""
@@ -113,9 +130,9 @@ class PolicyModel:
         history[:tokens] = -1
         history[:tokens, :choices] = batch[::-1]
 
-    def _admit(self, layer: int, missing: Integers, score: Integers) -> None:
+    def _admit(self, layer: int, missing: Integers, score: Integers, wait_by_layer: Integers) -> None:
         layers, experts = self.slot_of.shape
-        wait = (self._owner // experts - layer - 1) % layers
+        wait = wait_by_layer[self._owner // experts]
         keys = eviction_keys(self._score, self._now - self._last_used, wait, layers, self._lru)
         for expert, slot in zip(missing, np.argsort(keys, kind="stable"), strict=False):
             if self._owner[slot] >= 0:

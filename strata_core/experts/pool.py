@@ -1,5 +1,6 @@
 """Slots of one size on the device: their slabs, and the records of what they hold."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from strata_core import ops
 from strata_core.experts import policy
 from strata_core.experts.plan import Indices, PoolPlan
-from strata_core.ops.tensor import Tensor
+from strata_core.ops.tensor import NULL, Tensor
 from strata_core.runtime.memory import Memory
 
 
@@ -22,6 +23,7 @@ class Routing:
     tokens: int
     pairs: int
     groups: ops.Groups
+    visit: int = 0  # how many times the layer has already run in the step
 
 
 @dataclass
@@ -39,7 +41,8 @@ class SlotRecords:
 
 
 class Pool:
-    def __init__(self, memory: Memory, plan: PoolPlan, experts: int) -> None:
+    def __init__(self, memory: Memory, plan: PoolPlan, experts: int, order: Sequence[int] = ()) -> None:
+        """`order` lists a looped model's layers as they run."""
         layers, slots = len(plan.layers), plan.slots
         self._memory, self.plan, self.shape = memory, plan, (layers, experts)
         self.slabs = tuple(memory.empty((slots, stride), np.uint8, "expert cache") for stride in plan.strides)
@@ -61,6 +64,10 @@ class Pool:
             clock=record(np.uint32, 1),
             stale_after=policy.STALE_TOKENS * layers,
         )
+        rows = [self.row(layer) for layer in order if layer in plan.layers]
+        waits = memory.place(policy.waits(rows, layers), "cache records") if len(rows) > layers else NULL
+        # By a layer's row, and by how many times it has already run.
+        self._waits = {(row, rows[:place].count(row)): waits[place] for place, row in enumerate(rows) if waits}
 
     def row(self, layer: int) -> int:
         return self.plan.layers.index(layer)
@@ -101,6 +108,7 @@ class Pool:
             lru,
             policy.ageing(routing.tokens),
             policy.VOTES_AHEAD,
+            waits=self._waits.get((self.row(routing.layer), routing.visit), NULL),
         )
 
     def read(self) -> SlotRecords:

@@ -66,10 +66,12 @@ class ExpertRunner:
         tokens, top_k, count = int(op.tokens), op.ids.width, cache.experts.count
         pairs = tokens * top_k
         capacity = tile_capacity(pairs, count, backend.settings) if x.for_gemm else min(tokens, ops.MAX_GEMV_TOKENS)
-        routing = Routing(layer, op.ids[:tokens], tokens, pairs, _groups(self._groups, count, pairs, capacity))
+        groups = _groups(self._groups, count, pairs, capacity)
+        routing = Routing(layer, op.ids[:tokens], tokens, pairs, groups, op.visit)
         types = [part.type for part in cache.experts.layers[layer].parts]
         gate, up, down = zip(types, cache.matrices(layer), strict=True)
-        ids = op.ids if op.is_prefill or op.biases or not op.in_model else NULL  # else the activation needs none
+        ids = op.ids if op.is_prefill or op.biases or op.scales or not op.in_model else NULL  # else none is needed
+        activate = partial(ops.Activate, op.inner, op.hidden, pairs, op.activation, op.limit, ids, op.biases)
         offload = self.offload if op.is_prefill and self.offload and self.offload.takes_prefill(routing) else None
         next_ids = NULL if cache.is_fixed else op.next_ids
 
@@ -90,7 +92,7 @@ class ExpertRunner:
                 backend, [gate, up], x, op.inner, groups=groups, pairs_per_input=top_k, fetch=work.overlapped
             )
             yield from work.after
-            yield ops.Activate(op.inner, op.hidden, pairs, op.activation, op.limit, ids, op.biases, work.wave)
+            yield activate(work.wave, op.scales, op.up_limit)
             yield from matmul_kernels(backend, [down], op.hidden, op.out, groups=groups)
         if offload:
             yield from offload.wait(op, routing)

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from strata_core.models.base import Model
+from strata_core.models.gemma4 import Gemma4
 from strata_core.models.glm4moe import Glm4Moe
 from strata_core.models.gpt_oss import GptOss
 from strata_core.models.granitemoe import GraniteMoe
+from strata_core.models.inkling2 import Inkling2, Inkling2Loop
 from strata_core.models.llama import Llama
 from strata_core.models.minimax_m2 import MiniMaxM2
 from strata_core.models.qwen3 import Qwen3
@@ -27,9 +29,12 @@ from strata_core.weights.mtp_file import find_mtp_file, join_mtp_file, mtp_block
 from strata_core.weights.types import QuantType
 
 ARCHITECTURES: dict[str, Callable[[Weights], Model]] = {
+    "gemma4": Gemma4,
     "glm4moe": Glm4Moe,
     "gpt-oss": GptOss,
     "granitemoe": GraniteMoe,
+    "inkling2": Inkling2,
+    "inkling2_loop": Inkling2Loop,
     "llama": Llama,
     "minimax-m2": MiniMaxM2,
     "qwen3": Qwen3,

@@ -1,18 +1,21 @@
 """The layers that models are made of. A layer names its weights when it is made, and emits operations when called."""
 
-from strata_core.nn.attention import Attention, AttentionConfig
+from strata_core.nn.attention import Attention, AttentionConfig, sliding_window
 from strata_core.nn.delta_net import DeltaNet, recurrent_layers
+from strata_core.nn.depth import DepthAttention, MessageGate
 from strata_core.nn.embedding import Embedding
 from strata_core.nn.hyper_connections import HyperConnection, expand_streams
 from strata_core.nn.indexer import Indexer, IndexerConfig
-from strata_core.nn.linear import Linear, output_head
+from strata_core.nn.linear import CappedHead, Linear, output_head, output_matrix
 from strata_core.nn.mlp import MLP
 from strata_core.nn.moe import MoE, SharedExpert
 from strata_core.nn.mtp import MtpInput
 from strata_core.nn.ngrams import NgramEmbedding
-from strata_core.nn.norm import RMSNorm
+from strata_core.nn.norm import RMSNorm, plain_norm, require_width
+from strata_core.nn.relative_attention import RelativeAttention
 from strata_core.nn.rope import RoPE
 from strata_core.nn.router import Router, SigmoidRouter
+from strata_core.nn.short_conv import ShortConv
 from strata_core.nn.step import Step
 from strata_core.nn.weights import Weights
 from strata_core.ops.tensor import Tensor
@@ -21,24 +24,33 @@ __all__ = [
     "MLP",
     "Attention",
     "AttentionConfig",
+    "CappedHead",
     "DeltaNet",
+    "DepthAttention",
     "Embedding",
     "HyperConnection",
     "Indexer",
     "IndexerConfig",
     "Linear",
+    "MessageGate",
     "MoE",
     "MtpInput",
     "NgramEmbedding",
     "RMSNorm",
+    "RelativeAttention",
     "RoPE",
     "Router",
     "SharedExpert",
+    "ShortConv",
     "SigmoidRouter",
     "Step",
     "Tensor",
     "Weights",
     "expand_streams",
     "output_head",
+    "output_matrix",
+    "plain_norm",
     "recurrent_layers",
+    "require_width",
+    "sliding_window",
 ]

@@ -15,6 +15,7 @@ from strata_core.nn.weights import Weights
 from strata_core.ops import composite
 from strata_core.ops.tensor import NULL, Tensor
 from strata_core.util.errors import file_error
+from strata_core.weights.gguf_file import FileTensor
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,67 @@ class AttentionConfig:
         file = weights.file
         heads = file.integer("{arch}.attention.head_count")
         kv_heads = file.integer("{arch}.attention.head_count_kv", heads)
-        size = file.integer("{arch}.attention.key_length", weights.hidden // heads)
+        return cls._with_heads(weights, heads, kv_heads)
+
+    @classmethod
+    def of_layer(cls, weights: Weights, window: int) -> Self:
+        """Reads one block's, for a model whose layers with a sliding window have other heads than the rest."""
+        heads, kv_heads = (weights.layer_integer("{arch}.attention." + key) for key in ("head_count", "head_count_kv"))
+        return cls._with_heads(weights, heads, kv_heads, "_swa" if window else "")
+
+    @classmethod
+    def _with_heads(cls, weights: Weights, heads: int, kv_heads: int, suffix: str = "") -> Self:
+        file = weights.file
+        size = file.integer("{arch}.attention.key_length" + suffix, weights.hidden // heads)
         if heads % kv_heads or size % 8 or not 0 < size <= ops.MAX_HEAD_SIZE:
             raise file_error(file.path, f"has {heads} heads of size {size} on {kv_heads}, which is not supported")
-        if (value := file.integer("{arch}.attention.value_length", size)) != size:
+        if (value := file.integer("{arch}.attention.value_length" + suffix, size)) != size:
             raise file_error(file.path, f"has an attention.value_length of {value} for heads of {size}: not supported")
         return cls(heads, kv_heads, size, file.number("{arch}.attention.scale", 0.0) or size**-0.5)
+
+
+def sliding_window(weights: Weights) -> int:
+    """Returns a block's sliding window, or 0 if the file's pattern gives it none."""
+    file, key = weights.file, "attention.sliding_window_pattern"
+    if not (pattern := file.integers("{arch}." + key, weights.layers)):
+        raise file_error(file.path, f"lacks the metadata key '{file.architecture}.{key}'")
+    window = file.integer("{arch}.attention.sliding_window")
+    return window if pattern[weights.layer] else 0
+
+
+def attend(
+    step: Step,
+    config: AttentionConfig,
+    qkv: Tensor,
+    kv: ops.KvCache,
+    window: int,
+    sinks: Tensor,
+    gates: Tensor,
+    select: ops.ScoreGroups | None = None,
+    bias: ops.RelativeBias | None = None,
+) -> Tensor:
+    """Returns the heads' outputs, for queries whose keys and values have been stored."""
+    graph, size = step.graph, config.head_size
+    is_flash = graph.has_tiles and size in ops.TILE_HEAD_SIZES and not bias
+    partials = composite.attention_partials(step.tokens.limit, is_flash and step.is_prefill)
+    operation = ops.DecodeAttention(
+        qkv,
+        kv,
+        step.batch,
+        scratch=graph.empty(partials, config.heads, size + 4),
+        out=graph.output(step.tokens, config.heads * size),
+        scale=config.scale,
+        first_token=0,
+        tokens=step.tokens,
+        heads=config.heads,
+        window=min(window, kv.capacity),
+        selection=select.selection if select else ops.Selection(),
+        sinks=sinks,
+        gates=gates,
+        bias=bias or ops.RelativeBias(),
+    )
+    graph.emit(composite.Attention(operation, select, is_flash, step.is_prefill))
+    return operation.out.values
 
 
 class Attention:
@@ -61,11 +117,11 @@ class Attention:
             "attn_k": config.kv_heads * size,
             "attn_v": config.kv_heads * size,
         }
-        query, key, value = weights.side_by_side("attn_qkv", rows, hidden)
+        query, key, value = self._stored_qkv(weights, rows)
         # Each head's queries are followed by its gates, which become a matrix of their own.
         queries, gates = query.data.reshape(heads, 2, size, -1).swapaxes(0, 1) if gated else (None, None)
-        matrices = weights.keep(query, queries), weights.keep(key), weights.keep(value)
-        self.qkv: Callable[[Tensor], Tensor] = Linear(*matrices)
+        matrices = weights.keep(query, queries), weights.keep(key)
+        self.qkv: Callable[[Tensor], Tensor] = Linear(*matrices, matrices[1] if value is key else weights.keep(value))
         self.gate = Linear(weights.keep(query, gates)) if gated else None
         bias = weights.vector("attn_output.bias", hidden) if output_bias else NULL
         self.output = Linear(weights.matrix("attn_output", hidden, heads * size), bias=bias)
@@ -76,9 +132,11 @@ class Attention:
             rows = {"attn_qkv": sum(rows.values())} if "attn_qkv.bias" in weights else rows
             self._qkv_bias = weights.constant(np.concatenate([weights.floats(f"{n}.bias", r) for n, r in rows.items()]))
 
+    def _stored_qkv(self, weights: Weights, rows: dict[str, int]) -> list[FileTensor]:
+        return weights.side_by_side("attn_qkv", rows, weights.hidden)
+
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         graph, config, rope, size = step.graph, self._config, self._rope, self._config.head_size
-        is_flash = graph.has_tiles and size in ops.TILE_HEAD_SIZES
         gates = self.gate(x) if self.gate else NULL
         select = self._indexer(x, step) if self._indexer else None
         qkv, kv = self.qkv(x), step.cache.kv(self, config.kv_heads, size, self._window)
@@ -99,22 +157,4 @@ class Attention:
                 coarse_cos_sin=rope.coarse_cos_sin(step),
             )
         )
-        attend = ops.DecodeAttention(
-            qkv,
-            kv,
-            step.batch,
-            scratch=graph.empty(
-                composite.attention_partials(step.tokens.limit, is_flash and step.is_prefill), config.heads, size + 4
-            ),
-            out=graph.output(step.tokens, config.heads * size),
-            scale=config.scale,
-            first_token=0,
-            tokens=step.tokens,
-            heads=config.heads,
-            window=min(self._window, kv.capacity),
-            selection=select.selection if select else ops.Selection(),
-            sinks=self._sinks,
-            gates=gates,
-        )
-        graph.emit(composite.Attention(attend, select, is_flash, step.is_prefill))
-        return self.output(attend.out.values)
+        return self.output(attend(step, config, qkv, kv, self._window, self._sinks, gates, select))

@@ -27,7 +27,7 @@ class IndexerConfig:
         self._key = f"{file.architecture}.attention.compress_ratios"
         given = set(file.integers(self._key) or ()) - {0}
         self.group_size, self._must_warn = max(given, default=_RELEASED_GROUP_SIZE), not given
-        fits = self.size % 8 == 0 and rope.size <= self.size <= ops.MAX_HEAD_SIZE
+        fits = self.size % 8 == 0 and rope.size <= self.size <= ops.MAX_NARROW_HEAD_SIZE
         if len(given) > 1 or self.budget % self.group_size or not fits:
             sizes = f"heads of {self.size}, and groups of {sorted(given)} in a budget of {self.budget}"
             raise file_error(file.path, f"has an indexer with {sizes}, which is not supported")

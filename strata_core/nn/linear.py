@@ -1,10 +1,11 @@
 """A linear layer over weights in their GGUF blocks."""
 
 from strata_core import ops
-from strata_core.nn.weights import Weights
+from strata_core.nn.weights import ScaledMatrix, Weights
 from strata_core.ops.composite import MatMul
 from strata_core.ops.graph import graph_of
 from strata_core.ops.tensor import NULL, Tensor
+from strata_core.util.errors import file_error
 
 
 class Linear:
@@ -19,10 +20,35 @@ class Linear:
         graph = graph_of(x)
         operand, out = graph.operand(x, self.types), out or graph.empty(x.rows, self.width)
         graph.emit(MatMul(self._weights, operand, out))
+        first = 0
+        for weight in self._weights:
+            if isinstance(weight, ScaledMatrix):
+                graph.emit(ops.Rescale(out.columns(first), out.stride, x.rows, int(weight.rows), weight.scale))
+            first += int(weight.rows)
         return graph.combine(ops.WeightedSum(out, 1, biases=self._bias), x.rows, self.width) if self._bias else out
 
 
-def output_head(weights: Weights) -> Linear:
-    """Returns the projection to the logits, which is tied to the embedding if the file has no matrix for it."""
+class CappedHead(Linear):
+    """Projects to the logits, and bounds them by the file's soft cap, if it has one."""
+
+    def __init__(self, weights: Weights, matrix: Tensor) -> None:
+        super().__init__(matrix)
+        self._cap = weights.file.number("{arch}.final_logit_softcapping", 0.0)
+        if self._cap < 0:
+            raise file_error(weights.file.path, f"has a negative soft cap for its logits, {self._cap}")
+
+    def __call__(self, x: Tensor, out: Tensor = NULL) -> Tensor:
+        logits = super().__call__(x, out)
+        if self._cap:
+            graph_of(x).emit(ops.Rescale(logits, logits.stride, x.rows, self.width, cap=self._cap))
+        return logits
+
+
+def output_matrix(weights: Weights) -> Tensor:
+    """Returns the matrix that gives the logits, which is the embedding's if the file has no other."""
     vocabulary = weights.stored("token_embd.weight").shape[0]
-    return Linear(weights.matrix("output" if "output.weight" in weights else "token_embd", vocabulary, weights.hidden))
+    return weights.matrix("output" if "output.weight" in weights else "token_embd", vocabulary, weights.hidden)
+
+
+def output_head(weights: Weights) -> Linear:
+    return Linear(output_matrix(weights))

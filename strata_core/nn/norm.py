@@ -1,9 +1,9 @@
-"""RMSNorm."""
+"""RMSNorm, with a weight and without."""
 
 from strata_core import ops
 from strata_core.nn.weights import Weights
 from strata_core.ops.graph import graph_of
-from strata_core.ops.tensor import Tensor
+from strata_core.ops.tensor import NULL, Tensor
 from strata_core.util.errors import file_error
 
 MAX_HIDDEN = 8192  # a norm's kernel keeps a token in shared memory
@@ -16,10 +16,10 @@ def require_width(weights: Weights, multiple: int) -> None:
 
 
 class RMSNorm:
-    def __init__(self, weights: Weights, name: str, scale: float = 1.0) -> None:
+    def __init__(self, weights: Weights, name: str, scale: float = 1.0, suffix: str = "weight") -> None:
         """`scale` is folded into the weight."""
         require_width(weights, multiple=4)
-        self._weight = weights.constant(weights.floats(f"{name}.weight", weights.hidden) * scale)
+        self._weight = weights.constant(weights.floats(f"{name}.{suffix}", weights.hidden) * scale)
         self._epsilon = weights.epsilon
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -27,3 +27,9 @@ class RMSNorm:
         out = graph.output(x.rows, x.width)
         graph.emit(ops.RmsNorm(x, ops.WeightedSum(), self._weight, self._epsilon, out, x.rows))
         return out.values
+
+
+def plain_norm(x: Tensor, epsilon: float, heads: int = 1, out: Tensor = NULL) -> None:
+    """Applies RMSNorm with no weight to each head of x, in place unless there is an `out`. Both may be views."""
+    out = out or x
+    graph_of(x).emit(ops.HeadNorm(x, x.stride, out, out.stride, x.rows, heads, x.width // heads, epsilon))

@@ -16,16 +16,24 @@ class RoPE:
     """The RoPE that a model's layers share. `interleaved` pairs elements (2i, 2i + 1), not a head's two halves."""
 
     def __init__(
-        self, file: ModelFile, head_size: int, interleaved: bool = False, divisors: NDArray[np.float32] | None = None
+        self,
+        file: ModelFile,
+        head_size: int,
+        interleaved: bool = False,
+        divisors: NDArray[np.float32] | None = None,
+        suffix: str = "",
     ) -> None:
-        """`divisors` has one for each pair's frequency, as Llama 3's files do."""
-        self.interleaved, self.size = interleaved, file.integer("{arch}.rope.dimension_count", head_size)
+        """`divisors` has one for each pair's frequency, as Llama 3's files do.
+
+        `suffix` ends the keys of layers that have a size and a base of their own. The file's scaling is not for those.
+        """
+        self.interleaved, self.size = interleaved, file.integer("{arch}.rope.dimension_count" + suffix, head_size)
         if self.size > head_size or self.size % 2 or (divisors is not None and 2 * len(divisors) != self.size):
             problem = f"has a rope.dimension_count of {self.size} for heads of {head_size}: not supported"
             raise file_error(file.path, problem)
         if divisors is not None and not (divisors > 0).all():
             raise file_error(file.path, "has RoPE factors that are not above 0")
-        frequencies, self.magnitude = _frequencies(file, self.size)
+        frequencies, self.magnitude = _unscaled(file, self.size, suffix) if suffix else _frequencies(file, self.size)
         self.frequencies = frequencies if divisors is None else frequencies / divisors  # in radians a position
 
     def _table(self, step: Step, positions: range, magnitude: float) -> Tensor:
@@ -43,6 +51,12 @@ class RoPE:
         """Returns the table of multiples of ROPE_POSITIONS, or NULL if the other covers the context."""
         positions = range(0, step.cache.capacity, ROPE_POSITIONS)
         return self._table(step, positions, 1.0) if len(positions) > 1 else NULL
+
+
+def _unscaled(file: ModelFile, size: int, suffix: str) -> tuple[NDArray[np.float64], float]:
+    if (base := file.number("{arch}.rope.freq_base" + suffix, 1e4)) <= 1:
+        raise file_error(file.path, f"has a rope.freq_base{suffix} of {base}: not supported")
+    return base ** (-np.arange(0, size, 2) / size), 1.0
 
 
 def _frequencies(file: ModelFile, size: int) -> tuple[NDArray[np.float64], float]:

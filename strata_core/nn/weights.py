@@ -1,6 +1,7 @@
 """Gives layers their weights by name, checks each, and notes what the engine will have to load."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from strata_core.ops.tensor import NULL, Tensor
 from strata_core.util.errors import file_error
-from strata_core.weights.experts import ExpertSet, find_experts
+from strata_core.weights.experts import ExpertSet, find_experts, finite_scales
 from strata_core.weights.gguf_file import FileTensor, ModelFile
 from strata_core.weights.types import TYPES, QuantType
 
@@ -20,6 +21,15 @@ _PASSED_OVER = (
     "mm.",
     "mtp.",
 )  # Ollama keeps the vision tower, its projector and the MTP head in the model's file
+# These matrices may have a scale, as they do in NVFP4. Only a `Linear` reads them, which applies it.
+_SCALABLE = re.compile(r"(output|blk\.\d+\.(?:(?:attn|ffn|ssm)_(?!gate_inp)\w+|nextn\.eh_proj))\.weight")
+
+
+class ScaledMatrix(Tensor):
+    """A matrix whose products must be multiplied by `scale`."""
+
+    __slots__ = ("scale",)
+    scale: float
 
 
 class Weight(NamedTuple):
@@ -51,6 +61,7 @@ class Weights:
         # Every block's view shares these.
         self.resident: list[Weight] = []
         self.routers: dict[int, Callable[[Tensor], tuple[Tensor, Tensor]]] = {}  # of the MoE layers
+        self.order: list[int] = []  # a looped model lists its layers here, as they run
         self._named: set[str] = set()
         self._found: list[ExpertSet] = []
 
@@ -65,6 +76,14 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self.file.tensors
 
+    def layer_integer(self, key: str) -> int:
+        """Returns this block's value of a key that has one for the model, or one for each layer."""
+        if not isinstance(self.file.metadata.get(key.format(arch=self.file.architecture)), np.ndarray):
+            return self.file.integer(key)
+        if not (value := (self.file.integers(key, self.layers) or [])[self.layer]):
+            raise file_error(self.file.path, f"has 0 for layer {self.layer} in {key.removeprefix('{arch}.')}")
+        return value
+
     def stored(self, name: str, shape: Sequence[int] | None = None) -> FileTensor:
         """Returns a tensor that stays in the file."""
         self._named.add(self._prefix + name)
@@ -73,9 +92,20 @@ class Weights:
     def keep(self, stored: FileTensor, rows: NDArray[np.uint8] | None = None) -> Tensor:
         """Returns a matrix on the device: the file's, or some of its `rows`."""
         data = stored.data if rows is None else rows
-        tensor = Tensor((math.prod(data.shape[:-1]), stored.shape[-1]), stored.type)
+        shape, scale = (math.prod(data.shape[:-1]), stored.shape[-1]), self._scale_of(stored)
+        tensor = (Tensor if scale == 1 else ScaledMatrix)(shape, stored.type)
+        if isinstance(tensor, ScaledMatrix):
+            tensor.scale = scale
         self.resident.append(Weight(tensor, data, stored if rows is None else None))
         return tensor
+
+    def _scale_of(self, stored: FileTensor) -> float:
+        match = _SCALABLE.fullmatch(stored.name)
+        if not match or (name := f"{match[1]}.scale") not in self.file.tensors:
+            return 1.0
+        # An input scale is for activations in FP4, and ours are never rounded that far.
+        self._named |= {name, f"{match[1]}.input_scale"}
+        return float(finite_scales(self.file.tensor(name, (1,)))[0])
 
     def matrix(self, name: str, rows: int, columns: int) -> Tensor:
         return self.keep(self.stored(f"{name}.weight", (rows, columns)))
@@ -116,7 +146,8 @@ class Weights:
             return None
         found = self.file_experts
         names = frozenset(name for name in found.tensor_names if int(name.split(".")[1]) in self.routers)
-        return replace(found, layers={layer: found.layers[layer] for layer in sorted(self.routers)}, tensor_names=names)
+        layers = {layer: found.layers[layer] for layer in sorted(self.routers)}
+        return replace(found, layers=layers, tensor_names=names, order=tuple(self.order))
 
     @property
     def matrix_types(self) -> list[QuantType]:

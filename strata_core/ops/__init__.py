@@ -13,6 +13,7 @@ from strata_core.ops.batch import *
 from strata_core.ops.cache import *
 from strata_core.ops.common import *
 from strata_core.ops.common import Operation as Operation
+from strata_core.ops.depth import *
 from strata_core.ops.exchange import *
 from strata_core.ops.fused import *
 from strata_core.ops.hyper_connections import *

@@ -13,7 +13,8 @@ from strata_core.ops.common import (
 )
 from strata_core.ops.tensor import NULL
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
+MAX_NARROW_HEAD_SIZE = 256  # a GPU has separate kernels for wider heads, which need more registers
 TILE_HEAD_SIZES = (64, 128, 256)  # those that FlashAttention takes
 ATTENTION_SPLITS = 64  # most parts that one token's context is cut into
 PREFILL_SPLITS = 16  # the same, for a prefill on matrix cores
@@ -76,6 +77,20 @@ class Selection:
 
 
 @record
+class RelativeBias:
+    """A score gains features · table[:, distance] if its key is fewer than `extent` positions back, and loses `shifts`.
+
+    With sinks of zero, the shift acts as a sink that depends on the token. It needs narrow heads and no selection.
+    """
+
+    features: Floats = NULL  # [rows, heads, size]; null means no bias
+    table: Floats = NULL  # [size, extent]
+    shifts: Floats = NULL  # [rows, heads]
+    size: int = 0
+    extent: int = 0
+
+
+@record
 class DecodeAttention(Operation):
     """Computes causal attention, with softmax(scale * q·k), for rows [first_token, first_token + tokens).
 
@@ -95,6 +110,7 @@ class DecodeAttention(Operation):
     selection: Selection = Selection()
     sinks: Floats = NULL  # [heads]: one more score, whose value is zero
     gates: Floats = NULL  # [rows, heads, head_size]: the output is multiplied by their sigmoids
+    bias: RelativeBias = RelativeBias()  # FlashAttention takes none
     writes, reads_early = ("scratch", "out"), ("batch",)
 
 
@@ -121,7 +137,7 @@ class Index:
 
     pages: Addresses  # [slots, capacity / PAGE_TOKENS rounded up]: a column of the page tables
     stride: Size  # of the table's rows
-    size: int  # a multiple of 8, up to MAX_HEAD_SIZE
+    size: int  # a multiple of 8, up to MAX_NARROW_HEAD_SIZE
     heads: int  # of queries
     group_size: int
     capacity: int

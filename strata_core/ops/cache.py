@@ -128,6 +128,7 @@ class CacheLookup(Operation):
     decay: Decay
     votes_ahead: tuple[int, int, int, int, int, int, int, int]  # [AHEAD]
     split: OffloadSplit = OffloadSplit()  # only for a wave of all the experts
+    waits: Ints = NULL  # [layers]: how long until each runs, from 0 to layers - 1; null if they run once each, in turn
     writes, reads_early = ("groups", "pool", "statistics", "misses", "split.job"), ("pool", "split.fraction")
 
 

@@ -50,8 +50,11 @@ class RoutedExperts(Operation):
     tokens: Dim
     activation: Activation
     limit: float
+    up_limit: float
     biases: Tensor  # of gate and up, or null
+    scales: Tensor  # as in Activate
     is_prefill: bool
     in_model: bool  # every layer follows in turn, and no id is -1
     next_ids: Tensor = NULL  # a prediction of the next layer's ids, to prefetch from the disk
+    visit: int = 0  # how many times this layer has already run in the step
     writes = "inner", "hidden", "out"

@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 
+from strata_core.ops.batch import Batch
 from strata_core.ops.common import Activations, Floats, Ints, Operation, Size, record
 from strata_core.ops.moe import Wave, WeightedSum
 from strata_core.ops.tensor import NULL
@@ -15,6 +16,7 @@ class Activation(IntEnum):
     GEGLU = 2  # gelu(g) * u, in the tanh form
     CLAMPED_SWIGLU = 3  # silu(min(g, limit)) * clamp(u, ±limit)
     OPENAI_SWIGLU = 4  # g * sigmoid(1.702 g) * (u + 1), after the same clamps
+    SITU = 5  # limit * tanh(g / limit) * sigmoid(g) * up_limit * tanh(u / up_limit)
 
 
 @record
@@ -68,7 +70,10 @@ class Transpose(Operation):
 
 @record
 class Activate(Operation):
-    """Computes out = activation(gate + its bias, up + its bias). With Activation.NONE it only quantises."""
+    """Computes out = activation(gate + its bias, up + its bias). With Activation.NONE it only quantises.
+
+    An expert's `scales` multiply gate and up before their biases, and the result in place of the down projection's.
+    """
 
     source: Floats  # [rows, 2, width] of gate and up, or [rows, width] with Activation.NONE
     out: Activations
@@ -78,6 +83,8 @@ class Activate(Operation):
     experts: Ints = NULL  # [rows]; a row whose expert is -1, or outside the wave, is left alone
     biases: Floats = NULL  # [experts, 2, width]
     wave: Wave = Wave()
+    scales: Floats = NULL  # [experts, 3]: of gate, up and down
+    up_limit: float = 0.0
     writes = ("out",)
 
 
@@ -107,3 +114,39 @@ class QkNorm(Operation):
     query_width: int
     key_width: int
     writes = ("qkv",)
+
+
+@record
+class HeadNorm(Operation):
+    """Multiplies each head by any weights, and then divides it by its root mean square or clips its L2 norm.
+
+    With `log_floor`, it is then multiplied by 1 + log_scale * ln(max(1, (position + 1) / log_floor)).
+    """
+
+    source: Floats  # [tokens, source_stride], each starting with [heads, size]
+    source_stride: int
+    out: Floats  # likewise; it may be the source
+    out_stride: int
+    tokens: Size
+    heads: int
+    size: int
+    epsilon: float
+    clip: float = 0.0  # the greatest L2 norm; 0 means RMSNorm
+    weights: Floats = NULL  # [heads, size]
+    batch: Batch = Batch(NULL)
+    log_floor: int = 0
+    log_scale: float = 0.0
+    writes = ("out",)
+
+
+@record
+class Rescale(Operation):
+    """Multiplies some columns by a factor in place. With a soft cap, they then become cap * tanh(x / cap)."""
+
+    values: Floats  # [tokens, stride], of which the first `width` count
+    stride: int
+    tokens: Size
+    width: int
+    factor: float = 1.0
+    cap: float = 0.0
+    writes = ("values",)

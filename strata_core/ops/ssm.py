@@ -32,6 +32,24 @@ class CausalConv(Operation):
 
 
 @record
+class ShortConv(Operation):
+    """Computes out = scale * (source + a causal convolution of each channel along the tokens)."""
+
+    source: Floats  # [tokens, width]
+    weights: Floats  # [taps, width], the newest token's first
+    dynamic: Floats  # [tokens, width / head_size, taps], or null: added to the weights of each head's channels
+    head_size: int
+    taps: int  # at least 2
+    scale: float
+    history: Floats  # [taps - 1, width]: the last tokens' sources, kept up to date
+    batch: Batch
+    out: Floats  # [tokens, width]
+    tokens: Size
+    width: int
+    writes = "history", "out"
+
+
+@record
 class DeltaRule(Operation):
     """The gated delta rule. For each token in turn: S *= decay; S += k ⊗ beta * (v - k·S); o = q·S / sqrt(size).
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from strata_core.text.splitting import SPLITTINGS, Splitting
-from strata_core.text.vocabulary import flag, strings
+from strata_core.text.vocabulary import flag, listed_bpe
 from strata_core.util.errors import ModelFileError
 
 # A visible Latin-1 byte is spelt as itself, and the other bytes, in order, as U+0100 and up.
@@ -21,7 +21,7 @@ class ByteLevel:
     def __init__(self, metadata: Mapping[str, object], tokens: list[str]) -> None:
         self._splitting = splitting = _splitting(metadata)
         self._composes = flag(metadata, "tokenizer.ggml.normalizer.nfc", splitting.composes)
-        self._bpe = _bpe(tokens, strings(metadata, "tokenizer.ggml.merges"), splitting)
+        self._bpe = listed_bpe(metadata, tokens, ignore_merges=splitting.whole_words)
         self.adds_bos = splitting.adds_bos
         self.usual_ids: Mapping[str, int] = {}
 
@@ -52,18 +52,3 @@ def _splitting(metadata: Mapping[str, object]) -> Splitting:
     if name not in SPLITTINGS:
         raise ModelFileError(f"pre-tokenizer {name!r:.80} is not supported; these are: {', '.join(SPLITTINGS)}")
     return SPLITTINGS[name]
-
-
-def _bpe(tokens: list[str], merges: list[str], splitting: Splitting) -> Any:
-    import tokenizers
-
-    vocabulary = dict(zip(tokens, range(len(tokens)), strict=True))
-    pairs: list[Any] = [tuple(merge.split(" ")) for merge in merges]
-    for merge, pair in zip(merges, pairs, strict=True):
-        # The library reports a missing half itself, but can panic over a missing result.
-        if len(pair) != 2 or pair[0] + pair[1] not in vocabulary:
-            raise ModelFileError(f"tokenizer.ggml.merges holds {merge!r:.80}, which is not two halves of a token")
-    try:
-        return tokenizers.models.BPE(vocabulary, pairs, ignore_merges=splitting.whole_words)
-    except Exception as error:  # The library raises nothing narrower.
-        raise ModelFileError(f"tokenizer.ggml.merges does not fit the vocabulary: {str(error)!r:.160}") from None

@@ -39,9 +39,9 @@ class Grammar:
             self.rule(f"<[{self._control_ids[spelling]}]>") if spelling in self._control_ids else self.literal(spelling)
         )
 
-    def through(self, spelling: str) -> str:
+    def through(self, spelling: str, text: str = TEXT) -> str:
         """Matches text up to and including the first such marker."""
-        return self.rule(f"TEXT {self.marker(spelling)}", "" if spelling in self._control_ids else "[lazy]")
+        return self.rule(f"{text} {self.marker(spelling)}", "" if spelling in self._control_ids else "[lazy]")
 
     def json(self, schema: Json) -> str:
         options = {"whitespace_pattern": JSON_WHITESPACE}

@@ -1,4 +1,4 @@
-"""SentencePiece BPE vocabularies, as Llama 2, Mistral and Mixtral have. A GGUF file calls them "llama"."""
+"""SentencePiece BPE vocabularies, which a GGUF file calls "llama" or "gemma4"."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from strata_core.text.vocabulary import BYTE, NORMAL, UNKNOWN, flag
+from strata_core.text.vocabulary import BYTE, NORMAL, UNKNOWN, flag, listed_bpe
 from strata_core.util.errors import ModelFileError
 
 SPACE = "\u2581"
@@ -14,22 +14,13 @@ MAX_PIECE_CHARACTERS = 512  # SentencePiece's own limit; finding a piece's merge
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class SentencePiece:
+class Pieces:
+    """BPE over characters, with U+2581 for a space, and pieces for the bytes of any character that has none."""
+
     adds_bos = True
-
-    def __init__(self, metadata: Mapping[str, object], tokens: list[str], types: list[int]) -> None:
-        import tokenizers
-
-        scores = np.asarray(metadata.get("tokenizer.ggml.scores", ()))
-        if scores.shape != (len(tokens),) or scores.dtype.kind not in "fiu" or np.isnan(scores).any():
-            raise ModelFileError(f"tokenizer.ggml.scores must hold one number for each of the {len(tokens)} tokens")
-        typed = zip(tokens, scores.tolist(), types, strict=True)
-        merges = _merges({text: score for text, score, kind in typed if kind == NORMAL})
-        ids = dict(zip(tokens, range(len(tokens)), strict=True))
-        unknown = tokens[types.index(UNKNOWN) if UNKNOWN in types else 0]
-        self._bpe = tokenizers.models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-        self.prefix = b" " if flag(metadata, "tokenizer.ggml.add_space_prefix", True) else b""
-        self.usual_ids: Mapping[str, int] = {"bos": 1, "eos": 2}
+    usual_ids: Mapping[str, int]
+    prefix: bytes
+    _bpe: Any
 
     def encoder(self, with_prefix: bool) -> Any:
         import tokenizers
@@ -45,6 +36,29 @@ class SentencePiece:
         if kind == BYTE and (byte := _BYTE_PIECE.fullmatch(text)):
             return bytes.fromhex(byte[1])
         return text.replace(SPACE, " ").encode()
+
+
+class SentencePiece(Pieces):
+    def __init__(self, metadata: Mapping[str, object], tokens: list[str], types: list[int]) -> None:
+        import tokenizers
+
+        scores = np.asarray(metadata.get("tokenizer.ggml.scores", ()))
+        if scores.shape != (len(tokens),) or scores.dtype.kind not in "fiu" or np.isnan(scores).any():
+            raise ModelFileError(f"tokenizer.ggml.scores must hold one number for each of the {len(tokens)} tokens")
+        typed = zip(tokens, scores.tolist(), types, strict=True)
+        merges = _merges({text: score for text, score, kind in typed if kind == NORMAL})
+        ids = dict(zip(tokens, range(len(tokens)), strict=True))
+        unknown = tokens[types.index(UNKNOWN) if UNKNOWN in types else 0]
+        self._bpe = tokenizers.models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        self.prefix = b" " if flag(metadata, "tokenizer.ggml.add_space_prefix", True) else b""
+        self.usual_ids = {"bos": 1, "eos": 2}
+
+
+class MergedPieces(Pieces):
+    """Gemma 4's vocabulary, whose file lists the merges."""
+
+    def __init__(self, metadata: Mapping[str, object], tokens: list[str]) -> None:
+        self._bpe, self.prefix, self.usual_ids = listed_bpe(metadata, tokens, byte_fallback=True), b"", {}
 
 
 def _merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:

@@ -40,6 +40,7 @@ SPLITTINGS = {
     "glm4": Splitting((_LLAMA3,), whole_words=True),
     "gpt-2": Splitting((_GPT2,)),
     "gpt-4o": Splitting((_GPT4O,), whole_words=True),
+    "inkling2": Splitting((_GPT4O,), whole_words=True),
     "llama-bpe": Splitting((_LLAMA3,), whole_words=True, adds_bos=True),
     "minimax-m2": Splitting((_GPT4O,)),
     "qwen2": Splitting((_QWEN2,), composes=True),

@@ -6,7 +6,7 @@ from typing import Any
 
 from strata_core.text.byte_level import ByteLevel
 from strata_core.text.end_tokens import ends_by_key, ends_by_text
-from strata_core.text.sentencepiece import SentencePiece
+from strata_core.text.sentencepiece import MergedPieces, SentencePiece
 from strata_core.text.vocabulary import (
     CONTROL,
     UNKNOWN,
@@ -61,8 +61,7 @@ class Tokenizer:
         # Other user-defined tokens, such as runs of spaces, are ordinary text.
         self.marker_ids = {text: i for i, text in added.items() if text[:1] + text[-1:] in ("<>", "[]")}
         self.marker_ids |= self.control_ids
-        vocabulary = ByteLevel(metadata, tokens) if model == "gpt2" else SentencePiece(metadata, tokens, types)
-        self._vocabulary: Vocabulary = vocabulary
+        self._vocabulary = vocabulary = _vocabulary(model, metadata, tokens, types)
         self._encoder = _encoder(vocabulary, added.values())
         ordinary = [text for text in added.values() if text not in self.marker_ids]
         self._plain_encoder = plain = _encoder(vocabulary, ordinary)
@@ -141,10 +140,16 @@ def _model(metadata: Mapping[str, object]) -> str:
     model = str(metadata.get("tokenizer.ggml.model", "none"))
     if model in ("no_vocab", "none"):
         raise ModelFileError(f"the model file has no vocabulary (tokenizer {model!r}); pass token ids instead of text")
-    if model not in ("gpt2", "llama"):
-        known = "byte-level BPE ('gpt2') and SentencePiece ('llama')"
+    if model not in ("gpt2", "llama", "gemma4"):
+        known = "byte-level BPE ('gpt2') and SentencePiece ('llama' or 'gemma4')"
         raise ModelFileError(f"tokenizer {model!r:.80} is not supported; only {known} are")
     return model
+
+
+def _vocabulary(model: str, metadata: Mapping[str, object], tokens: list[str], types: list[int]) -> Vocabulary:
+    if model == "gpt2":
+        return ByteLevel(metadata, tokens)
+    return MergedPieces(metadata, tokens) if model == "gemma4" else SentencePiece(metadata, tokens, types)
 
 
 def _encoder(vocabulary: Vocabulary, added: Iterable[str], with_prefix: bool = True) -> Any:

@@ -36,6 +36,22 @@ def strings(metadata: Mapping[str, object], key: str) -> list[str]:
     return found
 
 
+def listed_bpe(metadata: Mapping[str, object], tokens: list[str], **options: Any) -> Any:
+    """Returns a `tokenizers.models.BPE` with the merges that the file lists."""
+    import tokenizers
+
+    vocabulary, merges = dict(zip(tokens, range(len(tokens)), strict=True)), strings(metadata, "tokenizer.ggml.merges")
+    pairs: list[Any] = [tuple(merge.split(" ")) for merge in merges]
+    for merge, pair in zip(merges, pairs, strict=True):
+        # The library reports a missing half itself, but can panic over a missing result.
+        if len(pair) != 2 or pair[0] + pair[1] not in vocabulary:
+            raise ModelFileError(f"tokenizer.ggml.merges holds {merge!r:.80}, which is not two halves of a token")
+    try:
+        return tokenizers.models.BPE(vocabulary, pairs, **options)
+    except Exception as error:  # The library raises nothing narrower.
+        raise ModelFileError(f"tokenizer.ggml.merges does not fit the vocabulary: {str(error)!r:.160}") from None
+
+
 def token_types(metadata: Mapping[str, object], count: int) -> list[int]:
     types = np.asarray(metadata.get("tokenizer.ggml.token_type", np.full(count, NORMAL)))
     if types.shape != (count,) or types.dtype.kind not in "iu":

@@ -58,6 +58,11 @@ def check_structure(file: ModelFile, experts: ExpertSet, model: Any, modules: di
                 _refuse(file, model, f"its {what} is {in_file}, and the model's is {in_model}")
         if (layer.down_biases is not None) != module.has_bias:
             _refuse(file, model, f"only the {'model' if module.has_bias else 'file'}'s experts have biases")
+        siblings = model.get_submodule(layer_of(name)[1]).state_dict()
+        if layer.scales is not None and any(key.endswith(".per_expert_scale") for key in siblings):
+            raise file_error(
+                file.path, "has experts' scales that this model's router would apply again: use strata.load"
+            )
         if not _activates_alike(layer, module, width):
             activation = layer.activation + (f" with a limit of {layer.limit:g}" if layer.limit else "")
             _refuse(file, model, f"its activation in layer {number} is {activation}, and the model's is not")
@@ -68,9 +73,12 @@ def _activates_alike(layer: ExpertLayer, module: Any, width: int) -> bool:
     sizes = torch.logspace(-2, 3, 4 * width, dtype=torch.float32, device="cpu").view(4, width)
     gate, up = torch.cat([sizes, sizes, -sizes, -sizes]), torch.cat([sizes, -sizes, sizes, -sizes])
     both = torch.cat([gate, up], -1) if module.is_concatenated else torch.stack([gate, up], -1).flatten(1)
-    if layer.limit:
+    if layer.limit and layer.activation != "SITU":
         gate, up = gate.clamp(max=layer.limit), up.clamp(-layer.limit, layer.limit)
-    if layer.activation == "OPENAI_SWIGLU":
+    if layer.activation == "SITU":
+        capped_gate, capped_up = (cap * torch.tanh(x / cap) for x, cap in ((gate, layer.limit), (up, layer.up_limit)))
+        expected = capped_gate * torch.sigmoid(gate) * capped_up
+    elif layer.activation == "OPENAI_SWIGLU":
         expected = gate * torch.sigmoid(1.702 * gate) * (up + 1)
     else:
         expected = up * (

@@ -1,4 +1,4 @@
-"""Finds a file's routed experts, with their activations and biases."""
+"""Finds a file's routed experts, with their activations, biases and scales."""
 
 import logging
 import re
@@ -12,7 +12,7 @@ from strata_core.util.errors import file_error
 from strata_core.weights.gguf_file import FileTensor, ModelFile, Shard
 from strata_core.weights.types import QuantType
 
-ActivationName = Literal["SWIGLU", "GEGLU", "CLAMPED_SWIGLU", "OPENAI_SWIGLU"]
+ActivationName = Literal["SWIGLU", "GEGLU", "CLAMPED_SWIGLU", "OPENAI_SWIGLU", "SITU"]
 
 # GGUF does not record the activation: it goes with the architecture.
 _SWIGLU = """afmoe arctic bailingmoe bailingmoe2 bailingmoe3 cohere2moe dbrx deepseek deepseek2 deepseek32 dots1
@@ -23,13 +23,14 @@ _ACTIVATIONS: dict[str, ActivationName] = {
     **dict.fromkeys(_SWIGLU.split(), "SWIGLU"),
     **dict.fromkeys(("gemma4", "grok"), "GEGLU"),
     **dict.fromkeys(("deepseek4", "deepseek41", "glm5-next", "hy_v4", "maple"), "CLAMPED_SWIGLU"),
+    **dict.fromkeys(("inkling2", "inkling2_loop"), "SITU"),
     "gpt-oss": "OPENAI_SWIGLU",
 }
 _NOT_IMPLEMENTED = {
     "llama4": "routing weights applied before the experts",
     "smallthinker": "a ReLU gate",
     "minimax-m3": "its own clamped activation",
-    **dict.fromkeys(("inkling2", "inkling2_loop", "kimi-k3", "kimi-k31"), "the SiTU activation"),
+    **dict.fromkeys(("kimi-k3", "kimi-k31"), "their own form of the SiTU activation"),
 }
 _OPENAI_LIMIT = 7.0
 _EXPERT_TENSOR = re.compile(r"blk\.(\d{1,6})\.ffn_(?:gate|up|gate_up|down)_exps\..*")
@@ -74,6 +75,8 @@ class ExpertLayer:
     limit: float
     inner_biases: NDArray[np.float32] | None  # [experts, 2, width]: of gate and up
     down_biases: NDArray[np.float32] | None  # [experts, hidden]
+    scales: NDArray[np.float32] | None = None  # [experts, 3]: factors on the matrices of gate, up and down
+    up_limit: float = 0.0  # SiTU's cap on up, where `limit` is that on the gate
 
     @property
     def nbytes(self) -> int:
@@ -89,6 +92,16 @@ class ExpertSet:
     width: int
     top_k: int
     tensor_names: frozenset[str]
+    order: tuple[int, ...] = ()  # the layers as a looped model runs them; empty if each runs once, in turn
+
+    def place_of(self, layer: int, visit: int) -> int:
+        """Returns where in `order` a layer runs after it has run `visit` times."""
+        return [place for place, each in enumerate(self.order) if each == layer][visit]
+
+    def following(self, layer: int, visit: int) -> int | None:
+        """Returns the layer that runs next in the same step, if that is another one with experts."""
+        later = self.order[self.place_of(layer, visit) + 1 :] if self.order else (layer + 1,)
+        return later[0] if later and later[0] != layer and later[0] in self.layers else None
 
     @property
     def shards(self) -> set[Shard]:
@@ -147,25 +160,47 @@ def _read_layer(file: ModelFile, layer: int, unread: set[str], count: int, hidde
         unread.discard(name)
         return file.tensor(name, (count, rows)).floats()
 
+    def scales(part: str) -> NDArray[np.float32]:
+        # An input scale is for activations in FP4, and ours are never rounded that far.
+        unread.discard(f"blk.{layer}.ffn_{part}_exps.input_scale")
+        if (name := f"blk.{layer}.ffn_{part}_exps.scale") not in unread:
+            return np.ones(count, np.float32)
+        unread.discard(name)
+        return finite_scales(file.tensor(name, (count,)))
+
     has_biases = any(name.endswith(".bias") for name in unread)
     if f"blk.{layer}.ffn_gate_up_exps.weight" in unread:
         fused = weights("gate_up", 2 * width, hidden)
         gate, up = ExpertMatrices(fused, width), ExpertMatrices(fused, width, first_row=width)
         inner_biases = biases("gate_up", 2 * width) if has_biases else None
+        inner_scales = [scales("gate_up")] * 2
     else:
         gate, up = (ExpertMatrices(weights(part, width, hidden), width) for part in ("gate", "up"))
         inner_biases = np.hstack([biases("gate", width), biases("up", width)]) if has_biases else None
+        inner_scales = [scales("gate"), scales("up")]
     down = ExpertMatrices(weights("down", hidden, width), hidden)
     down_biases = biases("down", hidden) if has_biases else None
+    factors = np.stack([*inner_scales, scales("down")], axis=1)
     if unread:
         raise file_error(file.path, f"has the expert tensor {min(unread)!r}, whose arithmetic is not supported")
-    return ExpertLayer((gate, up, down), *_activation(file, layer), inner_biases, down_biases)
+    activation, limit = _activation(file, layer)
+    up_limit = file.positive("{arch}.activation.situ_linear_beta") if activation == "SITU" else 0.0
+    used_factors = None if (factors == 1).all() else factors
+    return ExpertLayer((gate, up, down), activation, limit, inner_biases, down_biases, used_factors, up_limit)
+
+
+def finite_scales(tensor: FileTensor) -> NDArray[np.float32]:
+    if not np.isfinite(values := tensor.floats()).all():
+        raise file_error(tensor.shard.path, f"has a scale in {tensor.name!r} that is not a finite number")
+    return values
 
 
 def _activation(file: ModelFile, layer: int) -> tuple[ActivationName, float]:
     activation = _ACTIVATIONS.get(file.architecture, "SWIGLU")
     if activation == "OPENAI_SWIGLU":
         return activation, _OPENAI_LIMIT
+    if activation == "SITU":
+        return activation, file.positive("{arch}.activation.situ_beta")
     key = f"{file.architecture}.swiglu_clamp_exp"
     limits = np.asarray(file.metadata.get(key, 0.0))
     if limits.dtype.kind not in "fiu" or not np.isfinite(limits).all() or (limits.ndim and layer >= len(limits)):

@@ -160,6 +160,11 @@ class ModelFile:
             raise self._wrong(key, "a finite number that a float32 can hold")
         return float(value)
 
+    def positive(self, key: str) -> float:
+        if (value := self.number(key)) <= 0:
+            raise self._wrong(self._key(key), "above 0")
+        return value
+
     @overload
     def text(self, key: str) -> str: ...
     @overload

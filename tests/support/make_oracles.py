@@ -48,7 +48,51 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+# The heads have their real sizes. IDS reach past the windows, the extent of the bias and the floor of the log scale.
+GEMMA4 = DENSE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "sliding_window": 37,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+    "tie_word_embeddings": True,
+}
+INKLING2 = SHARED | {
+    "vocab_size": 208,
+    "unpadded_vocab_size": SHARED["vocab_size"],
+    "num_hidden_layers": 4,
+    "layer_types": ["hybrid_sliding", "hybrid"] * 2,
+    "head_dim": 128,
+    "swa_head_dim": 128,
+    "swa_num_attention_heads": 3,
+    "swa_num_key_value_heads": 1,
+    "sliding_window_size": 37,
+    "rel_extent": 50,
+    "log_scaling_n_floor": 20,
+    "qk_l2_clip_threshold": 7.0,
+    "rel_l2_clip_threshold": 4.0,
+    "n_layers_per_attn_res_block": 2,
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 32,
+    "mlp_up_softcap": 2.0,
+    "final_logit_softcapping": 3.0,
+}
+LOOP = {"core_start": 2, "core_end": 6, "num_passes": 3, "gate_rank": 16, "is_varloop": False}
 MODELS = {
+    "gemma4": (
+        "Gemma4",
+        GEMMA4 | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
+    ),
+    "gemma4-dense": ("Gemma4", GEMMA4 | {"attention_k_eq_v": False, "num_global_key_value_heads": None}),
+    "inkling2": ("Inkling2", INKLING2),
+    "inkling2_loop": (
+        "Inkling2Loop",
+        INKLING2 | {"num_hidden_layers": 8, "layer_types": ["hybrid_sliding", "hybrid"] * 4, "loop_config": LOOP},
+    ),
     "llama": ("Llama", DENSE),
     "llama3": ("Llama", DENSE | {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
     "llama-biases": ("Llama", DENSE | {"attention_bias": True, "mlp_bias": True}),
@@ -106,7 +150,7 @@ MODELS = {
         },
     ),
 }
-SIGMOID = "glm4moe", "minimax-m2"
+SIGMOID = "glm4moe", "minimax-m2", "inkling2", "inkling2_loop"
 
 
 def seeded_model(family, options, seed=0):
@@ -120,6 +164,10 @@ def seeded_model(family, options, seed=0):
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
             parameter.uniform_(-4, 0)  # heads that remember for long, and heads that forget
+        elif family == "Gemma4" and name.endswith("q_norm.weight"):
+            parameter.normal_(1, 0.3).div_(len(parameter) ** 0.5)  # its scores have no other scale
+        elif family.startswith("Inkling") and name.endswith((".query", "norm.scale")):
+            parameter.add_(torch.randn_like(parameter), alpha=1 if name.endswith("query") else 0.3)
         elif parameter.ndim == 1 or name.endswith("_bias"):
             parameter.add_(torch.randn_like(parameter), alpha=2 if name.endswith("sinks") else 0.3)
         else:
@@ -130,6 +178,8 @@ def seeded_model(family, options, seed=0):
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.1)
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     return model
 
 
@@ -246,6 +296,11 @@ def convert(checkpoint, path, kind, drafts=False, head_only=False, **options):
 
     converter = get_model_class(json.loads((checkpoint / "config.json").read_text())["architectures"][0])
     converter.set_vocab = set_decimal_vocabulary if converter.model_arch == gguf.MODEL_ARCH.LLAMA else set_no_vocabulary
+    if converter.model_arch in (gguf.MODEL_ARCH.INKLING2, gguf.MODEL_ARCH.INKLING2_LOOP):
+        converter.set_vocab = set_decimal_vocabulary  # llama.cpp wants as many tokens as the head has rows
+    if converter.model_arch == gguf.MODEL_ARCH.GEMMA4:  # its converter counts the tokens in this file
+        vocabulary = {str(token): token for token in range(SHARED["vocab_size"])}
+        (checkpoint / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}, "added_tokens": []}))
     converter.no_mtp = not drafts
     converter.mtp_only = head_only
     conversion = converter(checkpoint, gguf.LlamaFileType[kind], path, eager=True, **options)

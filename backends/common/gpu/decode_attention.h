@@ -1,5 +1,5 @@
-// Attention without matrix cores, for a GPU that has none and for heads of unusual sizes. It reads the KV cache again
-// for each token. attention_splits.h says how a context is divided.
+// Attention without matrix cores, for a GPU that has none, for heads of unusual sizes and for a relative position
+// bias. It reads the KV cache again for each token. attention_splits.h says how a context is divided.
 #pragma once
 
 #include "gpu/attention_splits.h"
@@ -13,11 +13,14 @@ STRATA_DEVICE Quad quad_of_halves(uint32_t low, uint32_t high) {
 
 // A block takes one split for query heads that share a KV head (GQA), with a warp for each query head. Lanes are spread
 // over the positions for Q·K, and over the head's elements for the weighted sum of V.
+template <int MaxHeadSize, bool HasBias>
 struct DecodeAttentionKernel {
-  static constexpr int kMostHeads = 8, kTilePositions = 32;
+  // Wide heads take half as many of each, to stay within 48 KiB of shared memory.
+  static constexpr bool kIsWide = MaxHeadSize > ops::kMaxNarrowHeadSize;
+  static constexpr int kMostHeads = kIsWide ? 4 : 8, kTilePositions = kIsWide ? 16 : 32;
   static constexpr int kMaxThreads = kMostHeads * kSubgroup;
   static constexpr int kLanePositions = divide_up(kTilePositions, kSubgroup);
-  static constexpr int kLaneQuads = ops::kMaxHeadSize / 4 / kSubgroup;
+  static constexpr int kLaneQuads = MaxHeadSize / 4 / kSubgroup;
   ops::DecodeAttention op;
   int block_heads;
 
@@ -52,6 +55,15 @@ struct DecodeAttentionKernel {
       }
     }
     return op.scale * kLog2OfE * ((sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3]));
+  }
+
+  // `query` counts heads from the step's first row.
+  STRATA_DEVICE float bias(size_t query, int distance) const {
+    const ops::RelativeBias& bias = op.bias;
+    float sum = -bias.shifts[query];
+    for (int i = 0; i < (distance < bias.extent ? bias.size : 0); ++i)
+      sum = multiply_add(bias.features[query * bias.size + i], bias.table[i * bias.extent + distance], sum);
+    return kLog2OfE * sum;
   }
 
   STRATA_DEVICE void operator()(Item item) const {
@@ -92,6 +104,8 @@ struct DecodeAttentionKernel {
       for (int i = 0; i < kLanePositions; ++i) {
         const int row = lane + i * kSubgroup;
         scores[i] = row < count ? score(query, keys + row * key_row_bytes(size)) : kLowestFloat;
+        if (HasBias && row < count)
+          scores[i] += bias(size_t(op.first_token + token) * op.heads + head, mask.length - 1 - start - row);
         new_top = greater(new_top, scores[i]);
       }
       new_top = max_lanes(item, new_top);
@@ -135,5 +149,12 @@ struct DecodeAttentionKernel {
     merge_decode_splits(queue, op);
   }
 };
+
+inline void decode_attention(Queue& queue, const ops::DecodeAttention& op) {
+  constexpr int kNarrow = ops::kMaxNarrowHeadSize;
+  if (op.bias.features) return DecodeAttentionKernel<kNarrow, true>::enqueue(queue, op);
+  if (op.kv.head_size > kNarrow) return DecodeAttentionKernel<ops::kMaxHeadSize, false>::enqueue(queue, op);
+  DecodeAttentionKernel<kNarrow, false>::enqueue(queue, op);
+}
 
 }  // namespace strata

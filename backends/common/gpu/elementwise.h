@@ -24,6 +24,8 @@ struct CopyKernel {
   }
 };
 
+// Scales and SiTU have an instantiation of their own, `IsGeneral`.
+template <bool IsGeneral>
 struct ActivateKernel {
   static constexpr int kMaxThreads = 128;
   ops::Activate op;
@@ -33,14 +35,18 @@ struct ActivateKernel {
     if (op.activation == ops::kNone) return load_quad(op.source + size_t(row) * width, first, width);
     const float* source = op.source + size_t(row) * 2 * width;
     Quad gate = load_quad(source, first, width), up = load_quad(source + width, first, width);
+    const float* const scales = IsGeneral && op.scales ? op.scales + 3 * expert : nullptr;
+    if (scales) gate = scaled(scales[0], gate), up = scaled(scales[1], up);
     if (op.biases) {
       const float* biases = op.biases + size_t(expert) * 2 * width;
       add_scaled(gate, 1, load_quad(biases, first, width));
       add_scaled(up, 1, load_quad(biases + width, first, width));
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) gate.at[i] = activate(op.activation, gate.at[i], up.at[i], op.limit);
-    return gate;
+    for (int i = 0; i < 4; ++i)
+      gate.at[i] = IsGeneral && op.activation == ops::kSitu ? situ(gate.at[i], up.at[i], op.limit, op.up_limit)
+                                                            : activate(op.activation, gate.at[i], up.at[i], op.limit);
+    return scales ? scaled(scales[2], gate) : gate;
   }
 
   STRATA_DEVICE void operator()(Item item) const {
@@ -57,6 +63,11 @@ struct ActivateKernel {
     launch(queue, {divide_up(quads, kMaxThreads), 1, kMaxThreads}, ActivateKernel{op});
   }
 };
+
+inline void activate_rows(Queue& queue, const ops::Activate& op) {
+  if (op.scales || op.activation == ops::kSitu) return ActivateKernel<true>::enqueue(queue, op);
+  ActivateKernel<false>::enqueue(queue, op);
+}
 
 struct CombineKernel {
   static constexpr int kMaxThreads = 128;

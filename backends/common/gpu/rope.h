@@ -8,10 +8,11 @@
 
 namespace strata {
 
+template <int MaxHeadSize>
 struct RopeKernel {
   static constexpr int kMaxThreads = 128;
   static constexpr int kHeadsInBlock = kMaxThreads / kSubgroup;
-  static constexpr int kLanePairs = ops::kMaxHeadSize / 2 / kSubgroup;
+  static constexpr int kLanePairs = MaxHeadSize / 2 / kSubgroup;
   ops::Rope op;
 
   struct Pair {
@@ -99,5 +100,10 @@ struct RopeKernel {
            RopeKernel{op});
   }
 };
+
+inline void rope(Queue& queue, const ops::Rope& op) {
+  if (op.kv.head_size > ops::kMaxNarrowHeadSize) return RopeKernel<ops::kMaxHeadSize>::enqueue(queue, op);
+  RopeKernel<ops::kMaxNarrowHeadSize>::enqueue(queue, op);
+}
 
 }  // namespace strata

@@ -10,7 +10,7 @@ namespace strata {
 
 struct ScoreGroupsKernel {
   static constexpr int kLanes = 8, kGroups = 32, kMaxThreads = kLanes * kGroups, kTokens = 16;
-  static constexpr int kLaneQuads = ops::kMaxHeadSize / 4 / kLanes;
+  static constexpr int kLaneQuads = ops::kMaxNarrowHeadSize / 4 / kLanes;
   // A graph's grid is fixed, so it is sized to fill a GPU and not by the context's limit. Blocks loop over the groups.
   static constexpr int kBlocks = 1024;
   ops::ScoreGroups op;

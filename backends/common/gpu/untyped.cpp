@@ -29,7 +29,7 @@ constexpr Entry shared() {
 void list_entries(std::vector<Entry>& entries) {
   entries = {
       shared<CopyKernel>(),
-      shared<ActivateKernel>(),
+      entry<ops::Activate, activate_rows>("shared"),
       shared<CombineKernel>(),
       shared<RmsNormKernel>(),
       entry<ops::TopK, top_k>("shared"),
@@ -42,8 +42,8 @@ void list_entries(std::vector<Entry>& entries) {
       shared<OffloadSubmitKernel>(),
       shared<FetchStagedKernel>(),
       shared<OffloadWaitKernel>(),
-      shared<RopeKernel>(),
-      shared<DecodeAttentionKernel>(),
+      entry<ops::Rope, rope>("shared"),
+      entry<ops::DecodeAttention, decode_attention>("shared"),
       shared<HyperNormKernel>(),
       shared<HyperMeanKernel>(),
       shared<CausalConvKernel>(),

@@ -8,10 +8,12 @@
 
 #include "host/library.h"
 #include "portable/batch.h"
+#include "portable/depth.h"
 #include "portable/exchange.h"
 #include "portable/hyper_connections.h"
 #include "portable/indexer.h"
 #include "portable/rows.h"
+#include "portable/short_conv.h"
 
 namespace strata {
 
@@ -26,6 +28,7 @@ void add_portable_entries(std::vector<Entry>& entries, const char* name) {
   using namespace ops;
   add_entries<Runner, Add, Gather, Transpose, QkNorm, CopyIn, CopyOut, StoreLastRows, CopyPages>(entries, name);
   add_entries<Runner, IndexTokens, SelectGroups, HyperActivate, NgramGate, MtpNorms>(entries, name);
+  add_entries<Runner, HeadNorm, Rescale, ShortConv, DepthAttention, GatedBlend>(entries, name);
 }
 
 }  // namespace strata

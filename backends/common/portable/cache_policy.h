@@ -61,7 +61,8 @@ STRATA_DEVICE uint32_t eviction_key(const ops::CacheLookup& op, int slot, uint32
   if (score < ops::kScoreLeast) return score;
   if (op.lru) return kNeverEvict - (age < 1u << 31 ? age : 1u << 31);
   const uint32_t halvings = age / op.pool.stale_after;
-  const int later = int(owner / op.experts) - op.layer - 1, wait = later < 0 ? later + op.pool.layers : later;
+  const int layer = owner / op.experts, later = layer - op.layer - 1;
+  const int wait = op.waits ? op.waits[layer] : later < 0 ? later + op.pool.layers : later;
   const uint64_t fresh = score >> (halvings < 31 ? halvings : 31);
   return ops::kScoreLeast + uint32_t(fresh * (65536 - wait * (32768 / op.pool.layers)) >> 16);
 }

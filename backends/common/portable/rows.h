@@ -1,8 +1,9 @@
 // Plain operations on rows of floats, with a task for each row.
 #pragma once
 
-#include "operations.h"
-#include "primitives.h"
+#include "portable/activation_functions.h"
+#include "portable/arithmetic.h"
+#include "portable/batch.h"
 
 namespace strata {
 
@@ -48,6 +49,43 @@ STRATA_DEVICE void perform(const ops::QkNorm& op, Threads threads, size_t task) 
   for (int i = threads.lane(); i < width; i += Threads::kLanes) squares = multiply_add(values[i], values[i], squares);
   const float factor = 1 / square_root(threads.sum(squares) / float(width) + op.epsilon);
   for (int i = threads.lane(); i < width; i += Threads::kLanes) values[i] *= factor * op.norm_weights[first + i];
+}
+
+constexpr int task_count(const ops::HeadNorm& op) { return op.tokens * op.heads; }
+
+template <class Threads>
+STRATA_DEVICE void perform(const ops::HeadNorm& op, Threads threads, int task) {
+  const int token = task / op.heads, first = task % op.heads * op.size;
+  const float* const source = op.source + size_t(token) * op.source_stride + first;
+  float* const out = op.out + size_t(token) * op.out_stride + first;
+  float squares = 0;
+  for (int i = threads.lane(); i < op.size; i += Threads::kLanes) {
+    const float x = out[i] = op.weights ? source[i] * op.weights[first + i] : source[i];
+    squares = multiply_add(x, x, squares);
+  }
+  squares = threads.sum(squares);
+  float factor = op.clip > 0 ? lesser(1.0f, op.clip / (square_root(squares) + op.epsilon))
+                             : 1 / square_root(squares / float(op.size) + op.epsilon);
+  if (op.log_floor) {
+    const int length = position_of(segment_of(op.batch, token, op.tokens), token) + 1;
+    factor *= 1 + op.log_scale * logarithm(greater(1.0f, float(length) / float(op.log_floor)));
+  }
+  for (int i = threads.lane(); i < op.size; i += Threads::kLanes) out[i] *= factor;
+}
+
+// A row of logits is too long for one task.
+constexpr int kRescaleColumns = 1024;
+
+constexpr int task_count(const ops::Rescale& op) { return op.tokens * divide_up(op.width, kRescaleColumns); }
+
+template <class Threads>
+STRATA_DEVICE void perform(const ops::Rescale& op, Threads threads, int task) {
+  const int parts = divide_up(op.width, kRescaleColumns), first = task % parts * kRescaleColumns;
+  const int count = lesser(kRescaleColumns, op.width - first);
+  const float factor = op.factor, cap = op.cap;
+  float* const values = op.values + size_t(task / parts) * op.stride + first;
+  for (int i = threads.lane(); i < count; i += Threads::kLanes)
+    values[i] = cap > 0 ? soft_cap(factor * values[i], cap) : factor * values[i];
 }
 
 }  // namespace strata

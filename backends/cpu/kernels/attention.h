@@ -46,6 +46,17 @@ struct AttentionTask {
   int split;
 };
 
+// Adds the relative position bias to a query's scores in a tile, whose first position is `distance` before its own.
+inline void add_bias(const ops::RelativeBias& bias, int64_t query, int distance, Range seen, float* __restrict scores) {
+  const float shift = kLog2OfE * bias.shifts[query];
+  for (int p = seen.first; p < seen.last; ++p) scores[p] -= shift;
+  for (int i = 0; i < bias.size; ++i) {
+    const float feature = kLog2OfE * bias.features[query * bias.size + i], *const table = bias.table + i * bias.extent;
+    for (int p = std::max(seen.first, distance + 1 - bias.extent); p < seen.last; ++p)
+      scores[p] = multiply_add(feature, table[distance - p], scores[p]);
+  }
+}
+
 template <class Tile>
 void attend(const ops::DecodeAttention& op, const Context* contexts, int kv_head, AttentionTask task) {
   const ops::KvCache& kv = op.kv;
@@ -72,7 +83,11 @@ void attend(const ops::DecodeAttention& op, const Context* contexts, int kv_head
     int positions[kKvTile];  // where the tile reaches outside the split, the nearest position inside is repeated
     for (int p = 0; p < kKvTile; ++p) positions[p] = latest.position(std::clamp(first + p, start, end - 1));
     const Tile keys(kv, column, false, positions), values(kv, column, true, positions);
-    softmax.add(keys, values, in_tile({start, end}), seen);
+    softmax.add(keys, values, in_tile({start, end}), seen, [&](int q, float* scores) {
+      if (!op.bias.features) return;
+      const int64_t row = op.first_token + token_of(q);
+      add_bias(op.bias, row * op.heads + head_of(q), indices[q].last - 1 - first, seen[q], scores);
+    });
   }
   for (int q = 0; q < count; ++q)
     if (const Range splits = contexts[token_of(q)].splits; splits.first <= task.split && task.split < splits.last)

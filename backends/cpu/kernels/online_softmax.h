@@ -47,14 +47,14 @@ class OnlineSoftmax {
     totals_[q] = Floats{}, references_[q] = kNoScore;
   }
 
-  // Query q sees the tile's positions `seen[q]`, which lie within `used`.
-  template <class Tile>
-  void add(const Tile& keys, const Tile& values, Range used, const Range* seen) {
+  // Query q sees the tile's positions `seen[q]`, which lie within `used`. `adjust(q, scores)` may change its scores.
+  template <class Tile, class Adjust>
+  void add(const Tile& keys, const Tile& values, Range used, const Range* seen, Adjust adjust) {
     for (int first = 0; first < used.last; first += Tile::kTransposed) keys.transpose(first, keys_);
     const int vectors = divide_up(used.last, Tile::kTransposed) * Tile::kTransposed / kLanes;
     float_gemm<false>(queries_, keys_, weights_, count_, {0, size_}, vectors);
     for (int q = 0; q < count_; ++q)
-      if (!seen[q].is_empty()) weigh(q, seen[q]);
+      if (!seen[q].is_empty()) adjust(q, weights_.row(q)), weigh(q, seen[q]);
     if (count_ <= kBlockRows) return add_values(values, seen);
     values.convert(used, values_);
     add_values(values_, seen);

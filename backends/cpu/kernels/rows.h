@@ -58,19 +58,26 @@ inline void rms_norm(Queue& queue, const ops::RmsNorm& op) {
 
 // With the function known at compile time, the loops are vectorised.
 template <ops::Activation Kind>
-void apply(const float* source, const float* biases, int width, float limit, float* __restrict out) {
-  const float *const gate = source, *const up = source + width;
+void apply(const ops::Activate& op, const float* source, int64_t expert, float* __restrict out) {
+  const int width = op.out.width;
+  const float *const gate = source, *const up = source + width, limit = op.limit, up_limit = op.up_limit;
+  const float* const biases = op.biases ? op.biases + expert * 2 * width : nullptr;
+  const auto scale = [&](int part) { return op.scales ? op.scales[3 * expert + part] : 1; };
+  const float of_gate = scale(0), of_up = scale(1), of_down = scale(2);
+  const auto result = [=](float g, float u) __attribute__((always_inline)) {
+    return of_down * (Kind == ops::kSitu ? situ(g, u, limit, up_limit) : activate(Kind, g, u, limit));
+  };
   if (biases)
-    for (int i = 0; i < width; ++i) out[i] = activate(Kind, gate[i] + biases[i], up[i] + biases[width + i], limit);
+    for (int i = 0; i < width; ++i) out[i] = result(of_gate * gate[i] + biases[i], of_up * up[i] + biases[width + i]);
+  else if (op.scales || Kind == ops::kSitu)
+    for (int i = 0; i < width; ++i) out[i] = result(of_gate * gate[i], of_up * up[i]);
   else
     for (int i = 0; i < width; ++i) out[i] = activate(Kind, gate[i], up[i], limit);
 }
 
 inline void activate_row(const ops::Activate& op, int64_t row, float* out) {
   const int64_t width = op.out.width, expert = op.experts ? op.experts[row] : 0;
-  const auto with = [&](auto function) {
-    function(op.source + row * 2 * width, op.biases ? op.biases + expert * 2 * width : nullptr, width, op.limit, out);
-  };
+  const auto with = [&](auto function) { function(op, op.source + row * 2 * width, expert, out); };
   switch (op.activation) {
     case ops::kNone:
       return void(std::copy_n(op.source + row * width, width, out));
@@ -82,6 +89,8 @@ inline void activate_row(const ops::Activate& op, int64_t row, float* out) {
       return with(apply<ops::kClampedSwiglu>);
     case ops::kOpenaiSwiglu:
       return with(apply<ops::kOpenaiSwiglu>);
+    case ops::kSitu:
+      return with(apply<ops::kSitu>);
   }
 }
 

@@ -60,13 +60,14 @@ class CpuWorker:
         parts = zip(tensors.parts, self._source.on_host(layer), strict=True)
         gate, up, down = ((part.type, ops.Matrix(rows, rows.stride, part.rows)) for part, rows in parts)
         groups, inner = self._groups.bounded(count, pairs), self.results.inner
-        biases = NULL if tensors.inner_biases is None else Tensor.of(tensors.inner_biases)
+        biases, scales = (NULL if each is None else Tensor.of(each) for each in (tensors.inner_biases, tensors.scales))
+        activation = ops.Activation[tensors.activation], tensors.limit
         yield ops.Activate(self.inputs, self._x, tokens)
         yield ops.SortByExpert(posted.begun, pairs, count, ops.Wave(), groups)
         for gemv in matmul_kernels(self._host, [gate, up], self._x, inner, groups=groups, pairs_per_input=top_k):
             yield replace(gemv, cut=posted.summary)  # type: ignore[type-var]
         yield ops.Activate(
-            inner, self._hidden, pairs, ops.Activation[tensors.activation], tensors.limit, posted.whole, biases
+            inner, self._hidden, pairs, *activation, posted.whole, biases, ops.Wave(), scales, tensors.up_limit
         )
         yield ops.SortByExpert(posted.whole, pairs, count, ops.Wave(), groups)
         yield from matmul_kernels(self._host, [down], self._hidden, self.results.outputs, groups=groups)

@@ -9,16 +9,20 @@ from strata_core.text.grammar import Grammar
 from strata_core.text.reply import ReplySpec, Stage
 from strata_core.text.tokenizer import Tokenizer
 
-THINK, END_THINK = "<think>", "</think>"
-
 Calls = tuple[list[ToolCall], int]  # and where their text ends
 
 
 class Tagged(Format):
     name = "plain"
     has_tools = False
+    think_marker, think_label, end_think = "<think>", "", "</think>"  # a label is plain text after the marker
     openers: tuple[str, ...] = ()  # the tags that start a call
     closers: tuple[str, ...] = ()  # its other tags, if a vocabulary may have control tokens for them
+
+    @property
+    def think(self) -> str:
+        """The text that opens reasoning."""
+        return self.think_marker + self.think_label
 
     def read_calls(self, text: str, start: int, tools: Mapping[str, Tool]) -> Calls | None:
         """Reads on from the opener at `start`. Returns None if more text may complete it, or raises ValueError.
@@ -35,24 +39,26 @@ class Tagged(Format):
         return True
 
     def has_reasoning(self, source: str) -> bool:
-        return THINK in source or END_THINK in source
+        return self.think in source or self.end_think in source
 
     def stage_after(self, prompt: str) -> Stage:
-        if prompt.rstrip().endswith(THINK):
+        if prompt.rstrip().endswith(self.think):
             return "reasoning"
-        return "answer" if prompt.rstrip().endswith(END_THINK) else "undecided"
+        return "answer" if prompt.rstrip().endswith(self.end_think) else "undecided"
 
     def split_reasoning(self, message: Message) -> Message:
-        if message.reasoning or not (message.content.lstrip().startswith(THINK) or END_THINK in message.content):
+        if message.reasoning or not (
+            message.content.lstrip().startswith(self.think) or self.end_think in message.content
+        ):
             return message
-        reasoning, _, answer = message.content.lstrip().removeprefix(THINK).partition(END_THINK)
+        reasoning, _, answer = message.content.lstrip().removeprefix(self.think).partition(self.end_think)
         return replace(message, content=answer.lstrip(), reasoning=reasoning.lstrip())
 
     def reasoning_start(self) -> str:
-        return THINK + "\n"
+        return self.think + "\n"
 
     def reasoning_endings(self, spec: ReplySpec) -> list[str]:
-        return ["\n" + END_THINK]
+        return ["\n" + self.end_think]
 
     def parser(self, tokenizer: Tokenizer, spec: ReplySpec) -> "TagParser":
         return TagParser(self, tokenizer, spec)
@@ -61,7 +67,10 @@ class Tagged(Format):
         calls = {opener: self.call_rule(grammar, opener, spec) for opener in self.openers if spec.tools}
         after_text = [f"{grammar.through(opener)} {call}" for opener, call in calls.items()]
         if spec.allows_prose:
-            think_tags = [grammar.through(THINK), grammar.through(END_THINK)]  # which may be control tokens
+            think_tags = [
+                grammar.through(self.think_marker),
+                grammar.through(self.end_think),
+            ]  # which may be control tokens
             return f"{grammar.one_of(after_text + think_tags)}* {grammar.TEXT}"
 
         answers = [] if spec.must_call or spec.json_schema is None else [grammar.json(spec.json_schema)]
@@ -71,9 +80,10 @@ class Tagged(Format):
             more_calls = f"({grammar.SPACE} {call})*" if spec.parallel_calls else ""
             answers.append(f"{call} {more_calls}")
         answer = grammar.one_of(answers)
-        ends = [f"{grammar.through(END_THINK)} {grammar.SPACE} {answer}"]
+        ends = [f"{grammar.through(self.end_think)} {grammar.SPACE} {answer}"]
         reasoning = grammar.one_of(ends + [f"{call} {more_calls}" for call in after_text])
-        either = f"{answer} | {grammar.marker(THINK)} {reasoning}"
+        label = grammar.literal(self.think_label) if self.think_label else ""
+        either = f"{answer} | {grammar.marker(self.think_marker)} {label} {reasoning}"
         return {"undecided": either, "reasoning": reasoning, "answer": answer}[spec.stage]
 
 
@@ -84,7 +94,7 @@ class TagParser:
         self._format, self._spec, self._stage = format, spec, spec.stage
         self._openers = format.openers if spec.tools else ()
         self._control_ids = tokenizer.control_ids
-        tags = (THINK, END_THINK, *self._openers, *(format.closers if spec.tools else ()))
+        tags = (format.think_marker, format.end_think, *self._openers, *(format.closers if spec.tools else ()))
         self._stream = tokenizer.stream({self._control_ids[tag] for tag in tags if tag in self._control_ids})
         self._held = ""
         self._parts: list[Part] = []
@@ -118,7 +128,7 @@ class TagParser:
             self._follows_tag = not self._held
         if self._stage != "reasoning" and not self._settle_start(is_last):
             return False
-        tags = (END_THINK, *self._openers) if self._stage == "reasoning" else self._openers
+        tags = (self._format.end_think, *self._openers) if self._stage == "reasoning" else self._openers
         found = [(start, tag) for tag in tags if (start := self._held.find(tag)) >= 0]
         if not found:
             self._emit(len(self._held) if is_last else self._certain_length(tags))
@@ -126,7 +136,7 @@ class TagParser:
         start, tag = min(found)
         certain = len(self._held[:start].rstrip())
         self._emit(certain)
-        if tag != END_THINK:
+        if tag != self._format.end_think:
             return self._read_calls(tag, start - certain, is_last)
         self._pass_think_tag(tag, start - certain)
         self._stage = "answer"
@@ -136,11 +146,11 @@ class TagParser:
         """Looks at how the reply or its answer starts, and returns whether that is known yet."""
         text = self._held.lstrip()
         if self._stage == "undecided":
-            if THINK.startswith(text) and text != THINK and not is_last:
+            if self._format.think.startswith(text) and text != self._format.think and not is_last:
                 return False
             self._stage = "answer"
-            if text.startswith(THINK):
-                self._pass_think_tag(THINK, len(self._held) - len(text))
+            if text.startswith(self._format.think):
+                self._pass_think_tag(self._format.think, len(self._held) - len(text))
                 self._stage = "reasoning"
                 return True
         if self._spec.json_schema is not None and text and not text.startswith("<"):
@@ -150,7 +160,8 @@ class TagParser:
     def _pass_think_tag(self, tag: str, start: int) -> None:
         if self._spec.separates_reasoning:
             self._drop(start + len(tag))
-        elif tag in self._control_ids:  # which unparsed text does not show
+        # Unparsed text does not show control tokens, unless a label would be left to run into the reasoning.
+        elif tag in self._control_ids and not self._format.think_label:
             self._emit(start)
             self._held = self._held[len(tag) :]
         else:

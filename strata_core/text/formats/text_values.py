@@ -15,7 +15,7 @@ JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", d
 def parameters_of(schema: Json) -> tuple[Json, list[Any]]:
     """Returns the schema of each of a tool's parameters, and the names of those that are required."""
     properties: Json = {}
-    variants = _variants(schema, schema)
+    variants = variants_of(schema, schema)
     for variant in variants:
         properties |= variant["properties"] if isinstance(variant.get("properties"), dict) else {}
     required = variants[0].get("required") if variants else None
@@ -24,7 +24,7 @@ def parameters_of(schema: Json) -> tuple[Json, list[Any]]:
 
 def typed_value(text: str, schema: object, root: Json) -> Any:
     """Returns what the text stands for. Text that fits no type of the schema stays text, for the tool to refuse."""
-    variants = _variants(schema, root)
+    variants = variants_of(schema, root)
     types = {variant.get("type") for variant in variants}
     if types == {"string"} or any(text in variant.get("enum", ()) for variant in variants):
         return text
@@ -39,7 +39,7 @@ def typed_value(text: str, schema: object, root: Json) -> Any:
 
 def value_rule(grammar: Grammar, schema: object, root: Json, closer: str, barred: str) -> str:
     """Returns the rule for a value and its `closer`. No string holds a match for `barred`, at which it would be cut."""
-    variants, end = _variants(schema, root), grammar.literal(closer)
+    variants, end = variants_of(schema, root), grammar.literal(closer)
     definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
     rules = []
     for variant in variants:
@@ -48,13 +48,14 @@ def value_rule(grammar: Grammar, schema: object, root: Json, closer: str, barred
         elif "enum" in variant:
             rules += [grammar.literal(value + closer) for value in variant["enum"] if isinstance(value, str)]
         else:
-            rules.append(grammar.rule(f"{_string_pattern(variant, barred)} {end}", "[lazy]"))
+            rules.append(grammar.rule(f"{string_pattern(variant, barred)} {end}", "[lazy]"))
     if not rules:
         raise ValueError("a parameter's schema allows no value")
     return grammar.one_of(rules)
 
 
-def _string_pattern(schema: Json, barred: str) -> str:
+def string_pattern(schema: Json, barred: str) -> str:
+    """Returns the lexeme for a string that follows the schema and holds no match for `barred`."""
     from llguidance import regex_to_lark
 
     if unsupported := {"allOf", "not", "if", "$ref"}.intersection(schema):
@@ -71,7 +72,7 @@ def _string_pattern(schema: Json, barred: str) -> str:
     return f"({' & '.join([Grammar.TEXT, *patterns])})"
 
 
-def _variants(schema: object, root: Json) -> list[Json]:
+def variants_of(schema: object, root: Json) -> list[Json]:
     """Flattens references and unions into schemas that each have one type, or none. A client may send any nonsense."""
     variants, pending = [], [schema if isinstance(schema, dict) else {}]
     for _ in range(MAX_STEPS):
