@@ -230,8 +230,9 @@ def test_load_refuses_a_tensor_that_it_would_not_read(tmp_path, name):
 
 
 @pytest.mark.parametrize("opener", [strata.load, strata.open_experts])
-def test_expert_scales_are_refused_by_name(tmp_path, opener):
-    path = write_model(tmp_path / "m.gguf", extra_tensors={"blk.1.ffn_down_exps.scale": np.ones(16, np.float32)})
+@pytest.mark.parametrize("scales", [np.ones((16, 2), np.float32), np.full(16, np.nan, np.float32)])
+def test_expert_scales_that_cannot_be_applied_are_refused_by_name(tmp_path, opener, scales):
+    path = write_model(tmp_path / "m.gguf", extra_tensors={"blk.1.ffn_down_exps.scale": scales})
     with refused(r"'blk\.1\.ffn_down_exps\.scale'"):
         opener(path, "cpu")
 

@@ -4,6 +4,7 @@ Each variant is made from a file that llama.cpp's converter wrote, and must give
 """
 
 import json
+import re
 import shutil
 
 import gguf
@@ -178,3 +179,21 @@ def test_inspect_shows_the_context_the_tool_form_and_the_draft_head(folder, tmp_
     assert report["chat_template"] == {"tool_calls": "glm", "reasoning": True}
     assert f"MTP, in {folder / 'apart' / 'mtp-Tiny-F32.gguf'}\n" in inspect(folder / "apart")
     assert "strata_core.torch.from_pretrained" in inspect(write_model(tmp_path / "other.gguf", "olmoe", layers=1))
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe", "qwen3next", "inkling2"])
+def test_scales_apart_from_their_matrices_as_nvfp4_has_them(folder, tmp_path, name):
+    """Powers of two change no rounding."""
+    (keys, tensors), rng = contents(folder / f"{name}-F32.gguf"), np.random.default_rng(0)
+    matrices = (
+        r"(output|blk.\d.(attn_(q|k|v|qkv|gate|output)|ssm_(out|alpha|beta)|ffn_\w+(?<!inp)_(exps|shexp))).weight"
+    )
+    for match in filter(None, [re.fullmatch(matrices, tensor) for tensor in tensors]):
+        weights = tensors[match[0]]
+        scales = np.exp2(rng.integers(-12, -3, weights.shape[:-2] or 1)).astype(np.float32)
+        tensors[match[0]] = weights / (scales[:, None, None] if weights.ndim == 3 else scales)
+        tensors[f"{match[1]}.scale"], tensors[f"{match[1]}.input_scale"] = scales, 3 * scales
+    assert sum(tensor.endswith(".scale") for tensor in tensors) > 10
+    assert np.array_equal(
+        logits(written(tmp_path / "m.gguf", name, keys, tensors)), logits(folder / f"{name}-F32.gguf")
+    )

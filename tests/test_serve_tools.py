@@ -44,7 +44,8 @@ def streamed(served, messages, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tool_loop_whole_and_streamed(serve, family):
     served, script = serve(family)
-    answer = "<|channel|>final<|message|>" * (family == "gpt-oss") + "</think>" * (family in OPENS_REASONING) + "Foggy."
+    headers = {"gpt-oss": "<|channel|>final<|message|>", "inkling": "<|message_model|><|content_text|>"}
+    answer = headers.get(family, "") + "</think>" * (family in OPENS_REASONING) + "Foggy."
     for ask, tools in ((served.chat, TOOLS), (partial(streamed, served), STRICT_TOOLS)):
         script.say(CALLS[family], answer)
         first = ask(HI, tools=tools)

@@ -41,6 +41,7 @@ def granite():
     metadata = {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "refact",
+        "tokenizer.ggml.bos_token_id": reference.bos_token_id,
         "tokenizer.ggml.tokens": reference.convert_ids_to_tokens(range(len(reference))),
         "tokenizer.ggml.token_type": [3 if i in reference.added_tokens_decoder else 1 for i in range(len(reference))],
         "tokenizer.ggml.merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in merges],
@@ -59,7 +60,8 @@ def test_ordinary_text_is_tokenized_as_transformers_does_it(granite, family, con
     ours = [Message(*turn) for turn in turns]
     if family and family != "granite3":  # Granite 3 leaves calls out.
         call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": {"filename": "<a"}}}
-        messages[2:2] = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "<"}]
+        result = {"role": "tool", "content": "<"} | ({"name": "weather"} if family == "gemma" else {})  # or it fails
+        messages[2:2] = [{"role": "assistant", "content": "", "tool_calls": [call]}, result]
         ours[2:2] = [Message("assistant", tool_calls=[ToolCall("weather", '{"filename":"<a"}')]), Message("tool", "<")]
     function = {"name": WEATHER.name, "description": WEATHER.description, "parameters": WEATHER.parameters}
     expected = reference.apply_chat_template(
@@ -130,7 +132,16 @@ def test_no_message_is_dropped(name):
     has_tools = ChatTemplate({}, scripted_template("qwen3")[1], source).format.has_tools
     text = text_of("qwen3", messages, [WEATHER] * has_tools, source)
     words = ["system_1", "system_2", "user_1", "text_1", "result_1", "result_2", "text_2", "system_3", "user_2"]
+    if "gemma" in name:  # whose template puts a message's text after its results
+        words.insert(5, words.pop(3))
     assert sorted(words, key=text.index) == words and "call_1" in text and "call_2" in text
+
+
+def test_gemmas_turn_stays_open_after_results_and_keeps_one_that_follows_no_call():
+    turn = [Message("assistant", "See.", "Hm.", [ToolCall("weather", "{}")]), Message("tool", "rain")]
+    text = text_of("gemma", [ASK, *turn])
+    assert "Hm.\n\nSee.\n<channel|>" in text and text.endswith('weather{value:<|"|>rain<|"|>}<tool_response|>')
+    assert "rain" in text_of("gemma", [ASK, turn[1]])
 
 
 def test_gpt_oss_names_each_result_after_its_own_call():

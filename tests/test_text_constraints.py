@@ -10,7 +10,7 @@ from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.errors import ParameterError, StrataError
 from strata_core.weights.gguf_file import ModelFile
 from support.oracles import import_oracle, llama_source
-from support.scripted import CALLS, FAMILIES, OPENS_REASONING, Speaker, parsed, scripted_template
+from support.scripted import CALLS, FAMILIES, OPENS_REASONING, THOUGHTS, Speaker, parsed, scripted_template
 
 WIDTH = 333  # of the logits, which is more than the tokenizer's
 ASK = Message("user", "Hi")
@@ -43,6 +43,7 @@ class Babbler:
 def reply(family, script, messages=(ASK,), **fields):
     """Returns the parts of a constrained reply, in which the model tries to say `script`, or babbles given a seed."""
     template, tokenizer = scripted_template(family)
+    fields |= {"reasoning_effort": "high"} if family == "gemma" else {}
     prompt = template.prompt(Conversation(messages, **fields), WIDTH)
     model = Speaker(tokenizer, script) if isinstance(script, str) else Babbler(script)
     sampler, tokens = Sampler(Sampling(), prompt.constraint()), []
@@ -55,6 +56,8 @@ def reply(family, script, messages=(ASK,), **fields):
 
 def thought(family, reasoning):
     """Returns a reply up to where its answer starts."""
+    if family in THOUGHTS:
+        return THOUGHTS[family].format(reasoning)
     if family == "gpt-oss":
         return ANALYSIS + reasoning + FINAL
     return f"{'<think>' * (family not in OPENS_REASONING)}{reasoning}</think>"
@@ -88,7 +91,7 @@ def test_a_strict_tool_leaves_prose_free_and_corrects_a_call(family):
     assert list(json.loads(call.arguments)) == ["city"]
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "gpt-oss"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "gpt-oss", *THOUGHTS])
 def test_json_follows_the_reasoning_even_beside_tools(family):
     answer = '{\n  "a": [1, "<tool_call>"]\n}'
     parts = reply(family, thought(family, "Hm {") + answer, tools=[WEATHER], json_schema={"type": "object"})
@@ -107,7 +110,7 @@ def test_a_schema_that_is_not_strict_cannot_fail_a_forced_call(family):
     assert reply(family, CALLS[family], tools=[tool], tool_choice="required") == [OSLO]
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "granite4", "gpt-oss"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "granite4", "gpt-oss", "inkling"])
 @pytest.mark.parametrize("tools", [[], [WEATHER]])
 def test_reasoning_ends_at_its_budget(family, tools):
     script = thought(family, "0123456789").partition("9")[0]
@@ -129,7 +132,7 @@ def test_whitespace_in_json_is_bounded():
     assert text.text.count("\n") < 5
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", "gpt-oss"])
+@pytest.mark.parametrize("family", ["qwen3.5", "gpt-oss", *THOUGHTS])
 def test_a_grammar_continues_the_last_message(family):
     fields = {"json_schema": {"const": {"a": 1}}, "continues_final_message": True}
     (text,) = reply(family, "", [ASK, Message("assistant", '{"a"')], **fields)
@@ -168,3 +171,12 @@ def test_a_grammar_holds_a_sentencepiece_model_to_a_schema():
         tokens.append(token)
     (text,) = parsed(prompt.parser(), tokens)
     import_oracle("jsonschema").validate(json.loads(text.text), SCHEMA)
+
+
+def test_gemmas_grammar_takes_free_values_and_refuses_a_recursive_schema():
+    script = '<|tool_call>call:f{a:[1,{b:<|"|><|"|>}],c:null}<tool_call|>'
+    (call,) = reply("gemma", script, tools=[Tool("f", parameters={"type": "object"})], tool_choice="required")
+    assert json.loads(call.arguments) == {"a": [1, {"b": ""}], "c": None}
+    schema = {"properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"items": {"$ref": "#/$defs/a"}}}}
+    with pytest.raises(ParameterError, match="recursive"):
+        reply("gemma", "", tools=[Tool("f", parameters=schema, strict=True)])

@@ -5,7 +5,7 @@ import pytest
 
 from strata_core.text.conversation import Conversation, Message, Reasoning, Text, Tool, ToolCall
 from support.oracles import import_oracle
-from support.scripted import CALLS, FAMILIES, INVOKE, OPENS_REASONING, parsed, scripted_template
+from support.scripted import CALLS, FAMILIES, INVOKE, OPENS_REASONING, THOUGHTS, parsed, scripted_template
 
 ASK = Message("user", "Hi")
 PROPERTIES = {
@@ -61,14 +61,16 @@ def test_replies(family, reply, parts):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_call_that_the_template_renders_is_read_back(family):
     city = ' 7\n</parameter> "é" </function>\n</tool_call> </think>\n'
-    arguments = {"city": city, "days": 3, "exact": False, "note": None, "hours": [1, {"a": "b"}]}
+    arguments = {"city": city, "days": 3, "exact": False, "hours": [1, {"a": "b"}], "note": None}
     call = ToolCall("weather", json.dumps(arguments, ensure_ascii=False))
     template, tokenizer = scripted_template(family)
     reasoning = [Reasoning("Hm.")] if family == "minimax" else []  # without any, it drops the prompt's <think>
     turn = [Message("assistant", reasoning="Hm." * len(reasoning), tool_calls=[call])]
     turn += [Message("tool", "Rain")] * (family == "glm")  # whose turn ends only where the next starts
+    effort = "high" if family == "gemma" else None  # or its prompt ends with empty reasoning, which a turn lacks
     before, after = (
-        template.prompt(Conversation(messages, [WEATHER]), tokenizer.size) for messages in ([ASK], [ASK, *turn])
+        template.prompt(Conversation(messages, [WEATHER], reasoning_effort=effort), tokenizer.size)
+        for messages in ([ASK], [ASK, *turn])
     )
     reply = tokenizer.decode(after.ids).removeprefix(tokenizer.decode(before.ids))
     tokens = tokenizer.encode(reply)
@@ -194,3 +196,27 @@ def test_prose_that_mentions_a_tag_is_not_held_back(prose):
     parser = template.prompt(Conversation([ASK], [WEATHER]), tokenizer.size).parser()
     assert "".join(part.text for token in tokenizer.encode(prose) for part in parser.push(token)) == prose
     assert parser.is_reasoning
+
+
+@pytest.mark.parametrize("family", THOUGHTS)
+def test_reasoning_that_is_not_in_think_tags(family):
+    reply, asked = THOUGHTS[family].format("Hm.") + "Hi", {"reasoning_effort": "high"}
+    assert read(family, reply, **asked) == [Reasoning("Hm."), Text("Hi")]
+    (unparsed,) = read(family, reply, separates_reasoning=False, **asked)
+    split = scripted_template(family)[0].format.split_reasoning(Message("assistant", unparsed.text))
+    assert (split.reasoning, split.content) == ("Hm.", "Hi")
+    begun = [ASK, Message("assistant", reasoning="H")]
+    rest = read(family, reply[reply.index("m.") :], begun, continues_final_message=True, **asked)
+    assert rest == [Reasoning("m."), Text("Hi")]
+
+
+def test_transformers_reads_gemmas_arguments_the_same():
+    import_oracle("transformers")
+    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS as layouts
+    from transformers.utils.chat_parsing import parse_response
+
+    layout = next(layout for model_types, layout in layouts.items() if "gemma4" in model_types)
+    reply = '<|tool_call>call:weather{a:[-1.5,true,{b:<|"|>x, "y":{\n<|"|>}],c:{},d:null}<tool_call|>'
+    (expected,) = parse_response(reply, layout, prefix="<|turn>model\n")["tool_calls"]
+    (call,) = read("gemma", reply)
+    assert {"name": call.name, "arguments": json.loads(call.arguments)} == expected["function"]

@@ -82,7 +82,8 @@ def test_llama_cpps_test_vectors(name):
     """llama.cpp does not compose Qwen's text, as Hugging Face does, so that is turned off."""
     tokenizer = llama_vocabulary(name, **{"normalizer.nfc": False})
     stem = llama_source() / "models" / f"ggml-vocab-{name}.gguf"
-    texts = Path(f"{stem}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{stem}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     lines = Path(f"{stem}.out").read_text().splitlines()
     assert len(texts) > 40
     for text, line in zip(texts, lines, strict=True):

@@ -153,7 +153,9 @@ class ChatTemplate:
             messages = history.with_text_before_calls(messages)
         variables: Json = {"documents": None}
         if (effort := conversation.reasoning_effort) is not None:
-            variables |= {"reasoning_effort": effort} | ({"enable_thinking": False} if effort == "none" else {})
+            variables["reasoning_effort"] = effort
+            if effort == "none" or not self.format.reasons_unasked:
+                variables["enable_thinking"] = effort != "none"
         variables |= conversation.template_variables
         variables["tools"] = [history.tool_json(self.format.declared(tool)) for tool in conversation.tools] or None
         variables["messages"] = [history.message_json(message, self._reasoning_keys) for message in messages]

@@ -25,7 +25,7 @@ from support.sequences import answer
 ARCHITECTURES = ["qwen3moe", "gpt-oss", "qwen35moe", "qwen4exp"]
 RECURRENT = ARCHITECTURES[2:]
 MORE_ARCHITECTURES = ["qwen3next", "glm4moe", "minimax-m2"]  # with no cache or state that the others lack
-DENSE = ["qwen3", "qwen35"]
+DENSE = ["qwen3", "qwen35", "gemma4-dense"]
 PAST_THE_BUDGET = 43  # the first position at which the indexer leaves a group out; gpt-oss's window is shorter
 WORST = 6e-3  # the relative error of any position, with F32 weights
 # Here Transformers' own logits move up to 14 times as far as at the median position when the weights are perturbed.
@@ -172,7 +172,7 @@ def test_a_generation_outlives_a_step_that_spoilt_its_recurrent_state(folder, mo
         assert next(windows) > 20
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "qwen4exp", "glm4moe"])
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen4exp", "glm4moe", "gemma4", "inkling2_loop"])
 def test_drafts_that_are_partly_wrong_change_no_token(backend_name, folder, monkeypatch, name):
     prompt, path, rng = oracle(folder, name)[0][:30], folder / f"{name}-F32.gguf", np.random.default_rng(0)
     with strata.load(path, backend_name, max_context=64) as model:
@@ -287,7 +287,7 @@ def test_a_gated_residual_opens_from_merged_tensors(folder):
         assert all(map(np.array_equal, opened.read(state), made.read(state)))
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES[1:] + MORE_ARCHITECTURES)
+@pytest.mark.parametrize("name", [*ARCHITECTURES[1:], *MORE_ARCHITECTURES, "gemma4", "inkling2_loop"])
 def test_damaged_metadata_is_refused_or_harmless(folder, name):
     refused = 0
     for key in [key for key in ModelFile(folder / f"{name}-F32.gguf").metadata if key.startswith(name)]:

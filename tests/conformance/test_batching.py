@@ -3,6 +3,7 @@
 import threading
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,6 +24,7 @@ from strata_core.weights.gguf_file import ModelFile
 from support.oracles import converted_models
 
 NAMES = ["qwen3moe", "gpt-oss", "qwen35moe", "mtp"]
+WINDOWED = ["gemma4", "inkling2_loop"]  # with pages of two sizes, and with both windows and recurrent states
 CONTEXT, SEPARATOR = 400, 199
 IDS = np.random.default_rng(0).integers(SEPARATOR, size=4 * CONTEXT).tolist()
 
@@ -134,7 +136,7 @@ def check_mixed_steps(engine):
         assert np.array_equal(logits, run([number])[number])
 
 
-@pytest.mark.parametrize("name", NAMES[1:])
+@pytest.mark.parametrize("name", [*NAMES[1:], "inkling2_loop"])
 def test_a_token_in_a_mixed_step_gets_the_bits_that_it_gets_alone(load, backend_name, name):
     with load(name, backend_name, "mtp" if name == "mtp" else "lookup") as engine:
         check_mixed_steps(engine)
@@ -156,10 +158,9 @@ def test_a_conversation_comes_back_from_ram(load, backend_name):
         assert job.request.reused >= 320 and np.array_equal(job.logits, expected)
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(("name", "seed"), [*product(NAMES, range(6)), *product(WINDOWED, (1, 2))])
 def test_arrivals_cancellations_and_shortages_change_no_bit(load, monkeypatch, settings, name, seed):
-    rng, prompts, jobs = np.random.default_rng([seed, NAMES.index(name)]), [IDS[:150]], []
+    rng, prompts, jobs = np.random.default_rng([seed, (NAMES + WINDOWED).index(name)]), [IDS[:150]], []
     draft = ("off", "mtp" if name == "mtp" else "lookup")[seed % 2]
     options = {"contexts": (1, 2, 1)[seed % 3], "parallel": (8, 3, 2, 1, 4, 8)[seed]}
     options["conversation_bytes"] = (1 << 30, 1 << 30, 1 << 20, 1 << 30, 0, 1 << 30)[seed]

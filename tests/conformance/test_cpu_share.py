@@ -330,3 +330,13 @@ def test_workers_sleep_when_idle_and_end_at_close(gpu, path, settings):
         while running(workers):
             assert time.monotonic() < deadline
     assert not workers & set(os.listdir("/proc/self/task"))  # noqa: PTH208
+
+
+def test_the_cpu_applies_the_experts_scales(gpu, tmp_path, settings):
+    settings(CPU_SHARE=1)
+    rng, parts = np.random.default_rng(0), ("gate", "up", "down")
+    scales = {f"blk.0.ffn_{part}_exps.scale": rng.uniform(0.3, 3, EXPERTS).astype(np.float32) for part in parts}
+    path, call = write_experts(tmp_path / "m.gguf", extra_tensors=scales), routed(rng, 1)
+    with strata.open_experts(path, gpu, SLOTS) as experts:
+        assert relative_error(experts(0, *call), expert_sum(path, 0, *call)) < TOLERANCE
+        assert host_share(experts)

@@ -138,6 +138,21 @@ def test_more_choices_than_slots_and_no_tokens_at_all(backend_name, uniform, rng
         assert experts(0, *routed(rng, 0)).shape == (0, HIDDEN)
 
 
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_each_expert_has_its_scales_before_its_biases(backend_name, tmp_path, rng, is_fused):
+    tensors = {}
+    for part in ("gate_up", "down") if is_fused else ("gate", "up", "down"):
+        size = 1e-4 if part == "down" and is_fused else 1  # as small as NVFP4's are
+        stem = f"blk.0.ffn_{part}_exps"
+        tensors[f"{stem}.scale"] = size * rng.uniform(0.3, 3, EXPERTS).astype(np.float32)
+        tensors[f"{stem}.input_scale"] = np.full(EXPERTS, 7, np.float32)
+        tensors[f"{stem}.bias"] = None if is_fused else rng.standard_normal((EXPERTS, 256), np.float32)
+    path = write_experts(tmp_path / "m.gguf", layers=1, fused_gate_up=is_fused, extra_tensors=tensors)
+    with strata.open_experts(path, backend_name, 8) as experts:
+        for call in routed(rng, 1), routed(rng, 20):
+            assert relative_error(experts(0, *call), expert_sum(path, 0, *call)) < TOLERANCE
+
+
 def test_more_than_65535_pairs(backend_name, tmp_path, rng):
     path = write_experts(tmp_path / "m.gguf", layers=1, hidden=32, expert_width=32)
     call = rng.standard_normal((8200, 32), np.float32), rng.integers(EXPERTS, size=(8200, 8)), rng.random((8200, 8))

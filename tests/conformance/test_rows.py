@@ -23,9 +23,11 @@ def test_activations_with_biases_clamps_and_padding(arena, rng, activation, widt
     source[2] = np.nan
     out = arena.activations(5, width)
     arena.run(ops.Activate(arena.put(np.zeros((5, width), np.float32)), out, 5))  # padding's row stays as it is
-    arena.run(ops.Activate(arena.put(source), out, 5, activation, 7.0, arena.put(experts), arena.put(biases)))
+    arena.run(
+        ops.Activate(arena.put(source), out, 5, activation, 7.0, arena.put(experts), arena.put(biases), up_limit=9.0)
+    )
     biased = source.astype(np.float64) + biases[experts]
-    expected = np.nan_to_num(activate(activation.name, biased[:, 0], biased[:, 1], 7.0))
+    expected = np.nan_to_num(activate(activation.name, biased[:, 0], biased[:, 1], 7.0, 9.0))
     assert relative_error(arena.values(out), expected) < 1e-5
 
 

@@ -8,7 +8,9 @@ def sigmoid(x):
     return 0.5 + 0.5 * np.tanh(x / 2)
 
 
-def activate(name, gate, up, limit=None):
+def activate(name, gate, up, limit=None, up_limit=None):
+    if name == "SITU":
+        return limit * np.tanh(gate / limit) * sigmoid(gate) * up_limit * np.tanh(up / up_limit)
     if name in ("CLAMPED_SWIGLU", "OPENAI_SWIGLU"):
         gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
     if name == "OPENAI_SWIGLU":
@@ -22,8 +24,11 @@ def expert_sum(path, layer, x, ids, weights, activation="SWIGLU", limit=None):
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
     def affine(part, expert, rows):
-        weight, bias = (tensors.get(f"blk.{layer}.ffn_{part}_exps.{kind}") for kind in ("weight", "bias"))
+        weight, bias, scale = (
+            tensors.get(f"blk.{layer}.ffn_{part}_exps.{kind}") for kind in ("weight", "bias", "scale")
+        )
         matrix = gguf.dequantize(weight.data[expert], weight.tensor_type).astype(np.float64)
+        matrix *= 1 if scale is None else scale.data[expert]
         return rows @ matrix.T + (0 if bias is None else bias.data[expert])
 
     y = np.zeros(x.shape)

@@ -79,6 +79,7 @@ INKLING2 = SHARED | {
     "n_routed_experts": 8,
     "moe_intermediate_size": 32,
     "mlp_up_softcap": 2.0,
+    "route_scale": 2.0,
     "final_logit_softcapping": 3.0,
 }
 LOOP = {"core_start": 2, "core_end": 6, "num_passes": 3, "gate_rank": 16, "is_varloop": False}
@@ -167,7 +168,10 @@ def seeded_model(family, options, seed=0):
         elif family == "Gemma4" and name.endswith("q_norm.weight"):
             parameter.normal_(1, 0.3).div_(len(parameter) ** 0.5)  # its scores have no other scale
         elif family.startswith("Inkling") and name.endswith((".query", "norm.scale")):
-            parameter.add_(torch.randn_like(parameter), alpha=1 if name.endswith("query") else 0.3)
+            parameter.add_(torch.randn_like(parameter), alpha=0.5 if name.endswith("query") else 0.3)
+        elif family.startswith("Inkling") and re.search("(forget|message)_gate_proj|experts.down|o_proj.linear", name):
+            # At the usual size, 16 visits magnify the float16 rounding of the KV cache beyond the tests' bounds.
+            parameter.normal_(0, 0.3 * parameter.shape[-1] ** -0.5)
         elif parameter.ndim == 1 or name.endswith("_bias"):
             parameter.add_(torch.randn_like(parameter), alpha=2 if name.endswith("sinks") else 0.3)
         else:
@@ -196,7 +200,7 @@ def routed_logits(name, routing, ids=IDS):
         # Routers rank logits, or probabilities, or biased sigmoids that are -inf outside the best groups.
         logits = scores.clamp(min=-1) if name in SIGMOID else scores if name == "gpt-oss" else scores.log()
         router_logits.append((logits - logits.mean(dim, keepdim=True)).numpy())
-        return scores.gather(dim, chosen), chosen
+        return torch.return_types.topk((scores.gather(dim, chosen), chosen))
 
     model = seeded_model(*MODELS[name])
     with mock.patch("torch.topk", choose):  # only the routers call it

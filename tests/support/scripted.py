@@ -30,6 +30,9 @@ _QWEN = ["<|im_end|>", "<|im_start|>", "<|endoftext|>"]
 _GRANITE = ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>"]
 _GLM = ["<|observation|>", "<|user|>", "<|assistant|>", "<|system|>", "[gMASK]", "<sop>"]
 _HARMONY = [f"<|{word}|>" for word in ("return", "call", "start", "end", "channel", "message", "constrain")]
+_GEMMA = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>']
+_INKLING = """content_model_end_sampling message_user message_model message_system message_tool content_text content_xml
+    content_thinking content_invoke_tool_json end_message"""
 _TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
 # The template's file, the control tokens (EOS first), and the user-defined tokens.
@@ -42,8 +45,15 @@ FAMILIES = {
     "granite4": ("ibm-granite-granite-4.0", _GRANITE + _TAGS, []),
     "glm": ("GLM-4.6", _GLM, _TAGS + [f"<{end}arg_{part}>" for part in ("key", "value") for end in ("", "/")]),
     "minimax": ("MiniMax-M2", ["[e~[", "]~b]", "]~!b["], [*_TAGS[:2], "<minimax:tool_call>", "</minimax:tool_call>"]),
+    "gemma": ("google-gemma-4-31B-it", ["<turn|>", "<|turn>", "<|tool>", "<tool|>", "<|think|>"], _GEMMA),
+    "inkling": ("thinkingmachines-Inkling-2-Small", [f"<|{word}|>" for word in _INKLING.split()], []),
 }
 OPENS_REASONING = "qwen3.5", "minimax"  # whose prompts end with <think>
+# Replies up to where the answer starts, for two families that have no <think>. Gemma reasons only if it is asked to.
+THOUGHTS = {
+    "gemma": "<|channel>thought\n{}<channel|>",
+    "inkling": "<|message_model|><|content_thinking|>{}<|end_message|><|message_model|><|content_text|>",
+}
 
 # A whole reply in which each family calls weather(city="Oslo").
 _JSON = '{"name": "weather", "arguments": {"city": "Oslo"}}'
@@ -58,6 +68,9 @@ CALLS = {
     "granite4": f"<tool_call>\n{_JSON}\n</tool_call>",
     "glm": "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>",
     "minimax": f"\n</think>\n\n<minimax:tool_call>\n{INVOKE}</minimax:tool_call>",
+    "gemma": '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>',
+    "inkling": '<|message_model|>weather<|content_invoke_tool_json|>{"name":"weather","args":{"city":"Oslo"}}'
+    "<|end_message|>",
 }
 
 

@@ -11,6 +11,7 @@ from strata_core.text.tokenizer import Tokenizer
 class Format(ABC):
     name: str
     has_tools = True
+    reasons_unasked = True  # otherwise its templates need `enable_thinking`
     call_marker = ""  # precedes a JSON list of calls in a message's content, if the template renders no calls
 
     @abstractmethod

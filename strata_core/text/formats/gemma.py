@@ -22,7 +22,7 @@ _CLOSE = re.compile(rf"\s*{re.escape(CLOSE)}")
 
 class Gemma(Tagged):
     name = "gemma"
-    has_tools = True
+    has_tools, reasons_unasked = True, False
     think_marker, think_label, end_think = "<|channel>", "thought", "<channel|>"
     openers, closers = (OPEN,), (CLOSE, QUOTE)
 
@@ -50,12 +50,20 @@ class Gemma(Tagged):
         return grammar.rule(f"{functions} {grammar.marker(CLOSE)}")
 
     def history(self, messages: list[Message]) -> list[Message]:
-        """The template ends the turn after text that goes with calls, so in the open turn that becomes reasoning."""
         opened = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
-        return [
-            _text_as_reasoning(self.split_reasoning(message)) if message.tool_calls and index > opened else message
-            for index, message in enumerate(messages)
-        ]
+        turns: list[Message] = []
+        names: list[str] = []  # of the calls that have no result yet
+        for index, message in enumerate(messages):
+            if message.role != "tool":
+                names = [call.name for call in message.tool_calls]
+                # The template ends the turn after text that goes with calls, so the open turn must have none.
+                turns.append(_text_as_reasoning(self.split_reasoning(message)) if names and index > opened else message)
+            elif names:  # It fails on a result that has no name, and drops one that follows no call.
+                turns.append(replace(message, name=message.name or names[0]))
+                names = names[1:] or names
+            else:
+                turns.append(Message("user", message.content))
+        return turns
 
 
 def _text_as_reasoning(message: Message) -> Message:

@@ -47,19 +47,22 @@ class Inkling(Format):
 
     def reply_rule(self, grammar: Grammar, spec: ReplySpec) -> str:
         model, end, thinking, text, invoke = map(grammar.marker, (MODEL, END, THINKING, TEXT, INVOKE))
-        body = grammar.through(END) if spec.json_schema is None else f"{grammar.json(spec.json_schema)} {end}"
         calls = []
         for name, tool in spec.tools.items():
             head = grammar.literal(f'{{"name":"{name}","args":')
             calls.append(f'{grammar.literal(name)} {invoke} {head} {grammar.json(tool.parameters)} "}}" {end}')
         call = grammar.one_of(calls) if calls else ""
         some_calls = f"{call} ({model} {call})*" if spec.parallel_calls else call
-        after_text = f"({model} {some_calls})?" if calls and spec.allows_prose else ""
+        if spec.json_schema is None:
+            after_text = f"({model} {some_calls})?" if calls else ""
+            body = grammar.one_of([grammar.TEXT, f"{grammar.through(END)} {after_text}"])
+        else:
+            body = f"{grammar.json(spec.json_schema)} {end}?"
         if spec.stage == "answer":
             if spec.must_call:
                 raise ValueError("this model cannot be made to call a tool after it has begun its answer")
-            return f"{body} {after_text}"
-        answers = ([] if spec.must_call else [f"{text} {body} {after_text}"]) + ([some_calls] if calls else [])
+            return body
+        answers = ([] if spec.must_call else [f"{text} {body}"]) + ([some_calls] if calls else [])
         answer = grammar.one_of(answers)
         reasoning = f"{grammar.through(END)} {model} {answer}"
         # The first Inkling's template opens the block itself, and Inkling-2's leaves that to the model.
@@ -87,7 +90,7 @@ class BlockParser:
         if (marker := self._markers.get(token)) is None:
             return self._read(self._stream.push(token))
         parts = self._read(self._stream.flush())
-        if marker == INVOKE and self._kind == MODEL:  # The call's body names the tool again.
+        if marker == INVOKE and self._kind == MODEL and self._spec.tools:  # The call's body names the tool again.
             self._held = ""
         parts += self._release()
         if not self._spec.separates_reasoning and self.is_reasoning != (marker == THINKING):
