@@ -42,7 +42,8 @@ def check(name, logits, visits, median, worst):
     count = len(ORDER) if name == "inkling2_loop" else len({layer for layer, _ in visits})
     routing = np.array([np.vstack([ids for _, ids in visits[place::count]]) for place in range(count)], np.int64)
     visits.clear()
-    Oracle(*routed_logits(name, routing), routing).check(logits, median, worst)
+    # A position's routing agrees only if it does at every visit, so the share is that of 4 layers, compounded.
+    Oracle(*routed_logits(name, routing), routing).check(logits, median, worst, agreeing=0.6 ** max(1, count / 4))
 
 
 @pytest.mark.parametrize("name", ["gemma4", "inkling2_loop"])

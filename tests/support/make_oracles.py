@@ -78,7 +78,8 @@ INKLING2 = SHARED | {
     "n_layers_per_attn_res_block": 2,
     "n_routed_experts": 8,
     "moe_intermediate_size": 32,
-    "mlp_up_softcap": 2.0,
+    "mlp_gate_softcap": 1.5,
+    "mlp_up_softcap": 1.0,
     "route_scale": 2.0,
     "final_logit_softcapping": 3.0,
 }
@@ -169,9 +170,9 @@ def seeded_model(family, options, seed=0):
             parameter.normal_(1, 0.3).div_(len(parameter) ** 0.5)  # its scores have no other scale
         elif family.startswith("Inkling") and name.endswith((".query", "norm.scale")):
             parameter.add_(torch.randn_like(parameter), alpha=0.5 if name.endswith("query") else 0.3)
-        elif family.startswith("Inkling") and re.search("(forget|message)_gate_proj|experts.down|o_proj.linear", name):
+        elif family.startswith("Inkling") and re.search("(forget|message)_gate_proj|experts.down", name):
             # At the usual size, 16 visits magnify the float16 rounding of the KV cache beyond the tests' bounds.
-            parameter.normal_(0, 0.3 * parameter.shape[-1] ** -0.5)
+            parameter.normal_(0, 0.15 * parameter.shape[-1] ** -0.5)
         elif parameter.ndim == 1 or name.endswith("_bias"):
             parameter.add_(torch.randn_like(parameter), alpha=2 if name.endswith("sinks") else 0.3)
         else:

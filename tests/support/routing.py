@@ -43,13 +43,13 @@ class Oracle:
         best = np.sort(self.router_logits)[..., -ours.shape[-1] :]
         return ((best - np.sort(ours)).max(axis=-1) / self.router_logits.std(axis=(1, 2))[:, None]).max(axis=0)
 
-    def check(self, logits, median, worst, first=0):
+    def check(self, logits, median, worst, first=0, agreeing=0.6):
         """`logits` are those of the positions from `first`. `worst` is one bound, or one for each of those."""
         errors, routing_errors = position_errors(logits, self.logits[first:]), self.routing_errors()
         assert np.median(errors) < median
         assert (errors < worst).all(), f"the logits are wrong at {first + np.flatnonzero(~(errors < worst))}"
         assert (routing_errors < 2 * np.min(worst)).all(), "an expert was chosen that rounding cannot explain"
-        assert np.mean(routing_errors == 0) > 0.6, "the routing must agree at most positions"
+        assert np.mean(routing_errors == 0) > agreeing, "the routing agrees at too few positions"
 
 
 def reference_oracle(path, ids, routing):

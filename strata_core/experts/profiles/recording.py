@@ -141,6 +141,11 @@ class Recording:
         if len({target.path for target, _ in self._outputs}) < len(self._outputs):
             raise InputError(f"the profile and the hotlist would both be written to {str(self._outputs[0][0].path)!r}")
         self._routing = _Routing(experts, model_name)
+        if experts.order:
+            logging.getLogger("strata").warning(
+                "this model runs some layers several times a token: a profile counts every use, "
+                "but replays each layer once a token, so its hit rates are only a rough guide"
+            )
         self._unclosed = weakref.finalize(self, _write_unasked, self._routing, self._outputs)
 
     def add(self, layer: int, ids: NDArray[np.int32], weights: NDArray[np.float32], is_prefill: bool) -> None:
