@@ -47,7 +47,6 @@ def check(name, logits, visits, median, worst):
 
 
 @pytest.mark.parametrize("name", ["gemma4", "inkling2_loop"])
-@pytest.mark.any_width
 def test_a_prompt_its_chunks_and_single_tokens_all_match(backend_name, folder, tmp_path, visits, settings, name):
     path = folder / f"{name}-F32.gguf"
     with strata.load(path, backend_name, max_context=len(IDS), expert_profile=tmp_path / "profile") as model:
