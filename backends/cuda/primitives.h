@@ -98,6 +98,8 @@ struct Item {
 #endif
   }
 
+  STRATA_DEVICE void prefetch(const void* global) const { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
   // This is programmatic dependent launch (PDL). The next kernel is released only after the wait, so no kernel overlaps
   // more than its one predecessor.
   STRATA_DEVICE void await_previous_kernel() const {

@@ -123,6 +123,7 @@ struct Item {
     *static_cast<Vector*>(local) = *static_cast<const Vector*>(global);
   }
   STRATA_DEVICE void await_staged() const {}
+  STRATA_DEVICE void prefetch(const void*) const {}
 
   STRATA_DEVICE void await_previous_kernel() const {}
 

@@ -84,6 +84,7 @@ struct Item {
     *static_cast<sycl::uint4*>(target) = *static_cast<const sycl::uint4*>(global);
   }
   STRATA_DEVICE void await_staged() const {}
+  STRATA_DEVICE void prefetch(const void*) const {}
   STRATA_DEVICE void await_previous_kernel() const {}
 };
 

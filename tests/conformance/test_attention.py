@@ -160,10 +160,10 @@ TILED_CASES = {
     "in 8 bits": (4, 2, 128, 45, 23, False, True, True),
     "the largest head, across the budget": (12, 1, 256, 29, 21, False, True, False, 9),
     "sparse, with tiles that no token sees": (6, 2, 64, 120, 30, False, True, False, 5),
-    "sparse, over two splits, in 8 bits": (2, 1, 64, 700, 3, False, True, True, 150),
-    "into a third split": (2, 1, 64, 1010, 25),
+    "sparse, over several splits, in 8 bits": (2, 1, 64, 700, 3, False, True, True, 150),
+    "into a third split": (2, 1, 64, 500, 25),
     "splits that grow at 8192": (2, 1, 64, 8180, 24),
-    "a window that leaves its first split": (2, 1, 64, 590, 40, False, True, False, 0, True, 100),
+    "a window that leaves its first split": (2, 1, 64, 334, 40, False, True, False, 0, True, 100),
     "enough queries for the largest blocks": (32, 1, 128, 11, 195),
     "more heads to a key than a block holds": (80, 1, 64, 60, 3),
 }

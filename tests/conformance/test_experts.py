@@ -227,7 +227,7 @@ def test_a_step_that_is_interrupted_leaves_no_record_without_its_bytes(backend_n
     with strata.open_experts(uniform, backend_name, 8) as experts:
         executor, program = experts._executor, experts._memory.work(0, TOP_K, is_prefill=False).program
         resolve = next(op for op in executor.kernels(program, 1) if isinstance(op, CacheLookup))
-        commands = executor.commands.get((program, (1,)), executor.kernels(program, 1))
+        commands = executor.commands.get((program, (1,), False), executor.kernels(program, 1))
 
         def stop_after_resolving():
             experts._backend.record([resolve]).run()

@@ -15,7 +15,7 @@ struct SplitRule {
   int most, least_span;
 };
 // Prefill has more queries to fill the GPU with, and each split costs it a write of all their partial results.
-constexpr SplitRule kDecodeRule{ops::kAttentionSplits, ops::kPageTokens}, kPrefillRule{ops::kPrefillSplits, 512};
+constexpr SplitRule kDecodeRule{ops::kAttentionSplits, ops::kPageTokens}, kPrefillRule{ops::kPrefillSplits, 256};
 
 // An index is a position, or with sparse attention a place in the list of selected positions.
 struct Splits {

@@ -62,6 +62,12 @@ STRATA_DEVICE Quad load_quad(const float* row, int first, int width) {
   return quad;
 }
 
+// A block asks for these bytes to be brought to the L2, and does not wait for them.
+STRATA_DEVICE void prefetch_bytes(Item item, const uint8_t* start, int bytes) {
+  constexpr int kLine = 128;
+  for (int at = kLine * item.thread(); at < bytes; at += kLine * item.threads()) item.prefetch(start + at);
+}
+
 // A butterfly reduction. Each group of `lanes` threads (a power of two, up to a warp) gets its own result.
 template <class Combine>
 STRATA_DEVICE uint32_t reduce_lanes(Item item, uint32_t value, int lanes, Combine combine) {

@@ -39,6 +39,11 @@ struct GemmKernel {
   STRATA_DEVICE void operator()(Item item) const {
     const RowTile tile = tiles.find(op, item.block_x() - op.fetch.blocks);
     const int batch = item.block_y();
+    // A dense GEMM of few tokens has too few blocks to hide the memory's latency at every step.
+    if (!op.groups.words && kTokens <= ops::kShortTileTokens && batch == 0) {
+      const TileRows rows = rows_of(tile, 0);
+      prefetch_bytes(item, rows.boundary, rows.count * stride);
+    }
     item.await_previous_kernel();
     if (fetches_instead(item, op)) return;
     const int32_t* const group = op.groups.words ? op.groups.words + 1 + batch * op.groups.stride : nullptr;
