@@ -197,3 +197,18 @@ def test_scales_apart_from_their_matrices_as_nvfp4_has_them(folder, tmp_path, na
     assert np.array_equal(
         logits(written(tmp_path / "m.gguf", name, keys, tensors)), logits(folder / f"{name}-F32.gguf")
     )
+
+
+def test_transformers_takes_inklings_experts_but_would_apply_gemmas_scales_twice(folder, tmp_path):
+    import torch
+
+    from strata_core.torch import from_pretrained
+
+    for name in "gemma4", "inkling2_loop":
+        seeded_model(*MODELS[name]).save_pretrained(tmp_path / name)
+    with pytest.raises(ModelFileError, match="router would apply again"):
+        from_pretrained(tmp_path / "gemma4", folder / "gemma4-F32.gguf", "cpu")
+    model = from_pretrained(tmp_path / "inkling2_loop", folder / "inkling2_loop-F32.gguf", "cpu", 8)
+    with np.load(folder / "inkling2_loop.npz") as saved, torch.no_grad():
+        assert np.allclose(model(torch.tensor(saved["ids"][:12])[None]).logits[0], saved["logits"][:12], atol=1e-3)
+    model.strata_experts.close()
