@@ -14,6 +14,7 @@ from typing import Any
 import gguf
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers.pre_tokenizers import ByteLevel
 
 from strata_core.util.writing import published
 
@@ -77,7 +78,15 @@ def add_metadata(out: gguf.GGUFWriter, layers: int, experts: int, top_k: int) ->
     out.add_expert_count(experts)
     out.add_expert_used_count(top_k)
     out.add_vocab_size(VOCABULARY)
-    out.add_tokenizer_model("no_vocab")
+
+
+def add_vocabulary(out: gguf.GGUFWriter) -> None:
+    """The server needs text for each token. After the bytes and one merge of them, a token is its number."""
+    letters = sorted(ByteLevel.alphabet())
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("qwen2")
+    out.add_token_list([*letters, "ab", *(f"t{token}" for token in range(len(letters) + 1, VOCABULARY))])
+    out.add_token_merges(["a b"])
 
 
 def add_tensors(out: gguf.GGUFWriter, trace: NDArray[Any], experts: int) -> float:
@@ -119,12 +128,13 @@ def add_tensors(out: gguf.GGUFWriter, trace: NDArray[Any], experts: int) -> floa
     return float(np.mean(agreement))
 
 
-def write_trace_model(trace_path: Path, path: Path) -> None:
+def write_trace_model(trace_path: Path, path: Path, has_text: bool = False) -> None:
     recorded = np.load(trace_path)
     trace, experts = np.resize(recorded["experts"], (STEPS, *recorded["experts"].shape[1:])), int(recorded["n_experts"])
     with published(path) as draft:
         out = gguf.GGUFWriter(draft, "qwen3moe")
         add_metadata(out, trace.shape[1], experts, trace.shape[2])
+        add_vocabulary(out) if has_text else out.add_tokenizer_model("no_vocab")
         agreement = add_tensors(out, trace, experts)
         out.write_header_to_file()
         out.write_kv_data_to_file()
@@ -137,5 +147,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
     parser.add_argument("model", type=Path)
+    parser.add_argument("--text", action="store_true", help="give it a vocabulary, which `strata serve` needs")
     arguments = parser.parse_args()
-    write_trace_model(arguments.trace, arguments.model)
+    write_trace_model(arguments.trace, arguments.model, arguments.text)

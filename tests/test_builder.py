@@ -171,7 +171,13 @@ def test_the_real_keys_cover_exactly_the_files_that_the_preprocessor_reads(tmp_p
     assert keys(builder) == original  # another checkout of the same sources shares the libraries
 
     command = [real.compile[0], "-std=c++17", "-MM", "-MG", f"-I{cpu}", f"-I{common}"]
-    read = {unit: subprocess.check_output([*command, builder._source(unit)], text=True).split() for unit in UNITS}
+    sets = "PORTABLE", "AVX2", "AVX512", "NEON"  # a key covers the headers of every instruction set
+
+    def files_read(unit):
+        listings = (subprocess.check_output([*command, f"-DSTRATA_{name}", builder._source(unit)]) for name in sets)
+        return b" ".join(listings).decode().split()
+
+    read = {unit: files_read(unit) for unit in UNITS}
     for path in [*tmp_path.rglob("*.h"), *tmp_path.rglob("*.cpp")]:
         text = path.read_bytes()
         edit(path)
@@ -217,11 +223,12 @@ def test_sources_edited_after_the_start_are_not_cached_under_the_old_key(toolcha
 
 
 def test_a_verdict_lasts_as_long_as_the_libraries_that_it_judged(toolchain, monkeypatch):
-    def checked():
+    def checked(tile_type="bfloat16"):
         checks = []
         monkeypatch.setattr(self_check, "matmul_error", lambda *_, **__: checks.append("product") or 0)
         monkeypatch.setattr(self_check, "attention_error", lambda _: checks.append("attention") or 0)
         backend = SimpleNamespace(builder=Builder(toolchain), device=SimpleNamespace(name="a device"))
+        backend.settings = SimpleNamespace(text=lambda _: tile_type)
         backend.builder.build(UNITS)
         assert not self_check.needs_portable_gemv(backend, TYPES["Q4_K"])
         assert self_check.tiles_are_right(backend, TYPES["Q4_K"])
@@ -229,6 +236,7 @@ def test_a_verdict_lasts_as_long_as_the_libraries_that_it_judged(toolchain, monk
 
     assert checked() == ["product", "product", "attention"]
     assert checked() == []
+    assert checked("int8") == ["product"]
     edit(toolchain.folder / "kernels/gemv.h")
     assert checked() == ["product", "product"]
     edit(toolchain.folder / "kernels/attention.h")
