@@ -52,5 +52,5 @@ def test_the_command_says_the_same_with_it_up_to_the_contexts_end(tmp_path, caps
     assert drafted.out == plain.out and "draft tokens accepted" in drafted.err and "draft" not in plain.err
     with pytest.raises(strata.StrataError, match="draft must be one of off, lookup, mtp"):
         strata.load(path, draft="other")
-    with pytest.raises(strata.StrataError, match="draft mtp is for .*qwen4exp models"):
+    with pytest.raises(strata.StrataError, match=r"draft mtp is for .*qwen4exp models"):
         strata.load(path, draft="mtp")
