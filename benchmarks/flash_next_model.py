@@ -104,7 +104,7 @@ class Tensors:
         blocks: Any = self._q2[self._rng.integers(POOL) :][: EXPERTS * rows * columns // 64].view(np.int8)
         self._out.add_tensor(f"{name}.weight", blocks, (EXPERTS, rows, columns), Q2_0)  # type: ignore[arg-type]
 
-    def joint(self, prefix: str, injects: bool) -> None:
+    def hyper_connection(self, prefix: str, injects: bool) -> None:
         """Its types are those of published files. Its gates stay near a half, so that it reads the embedding."""
         self.constant(f"{prefix}_norm.weight", 2, STREAMS * HIDDEN)
         self.small(f"{prefix}_down", RANK, STREAMS * HIDDEN, kind=Type.Q8_0)
@@ -165,7 +165,7 @@ def add_tensors(out: gguf.GGUFWriter, trace: NDArray[Any], recorded_experts: int
     table = np.resize(gguf.quantize(embedding * EMBEDDING_RMS, Type.Q8_0), (VOCABULARY, HIDDEN // 32 * 34))
     out.add_tensor("token_embd.weight", table, raw_dtype=Type.Q8_0)
     out.add_tensor("output.weight", head, raw_dtype=Type.Q6_K)
-    tensors.joint("output_hc", injects=False)
+    tensors.hyper_connection("output_hc", injects=False)
 
     uses = []
     for layer in range(layers):
@@ -174,7 +174,7 @@ def add_tensors(out: gguf.GGUFWriter, trace: NDArray[Any], recorded_experts: int
         experts = np.arange(EXPERTS)
         router[experts, NAMING + layer % trace.shape[1] * recorded_experts + experts % recorded_experts] = 0.5
         for half in "attn", "ffn":
-            tensors.joint(f"{prefix}hc_{half}", injects=True)
+            tensors.hyper_connection(f"{prefix}hc_{half}", injects=True)
         if layer == NGRAM_LAYER:
             tensors.ngrams(prefix)
         (tensors.attention if attends(layer) else tensors.delta_net)(prefix)

@@ -163,7 +163,7 @@ struct UnitOperands<TensorTiles<true>> {
 };
 
 // ldmatrix moves pairs of int8 as it does 16-bit elements, and to the lanes where an integer mma wants them.
-struct Int8Tiles {
+struct TensorInt8Tiles {
   using Pairs = TensorTiles<false>;
   using Operand = Pairs::Operand;
   static constexpr bool kTakesHalves = true;
@@ -210,9 +210,10 @@ struct Int8Tiles {
   }
 };
 
-// Turing's tensor cores have no bfloat16.
+// Turing's tensor cores have no bfloat16. Volta, which CUDA 12 still builds for, has no ldmatrix.
 template <bool Bfloat>
-using Tiles = std::conditional_t < Bfloat&& kArchitecture<800, PortableTiles<Bfloat>, TensorTiles<Bfloat>>;
+using Tiles = std::conditional_t<kArchitecture >= (Bfloat ? 800 : 750), TensorTiles<Bfloat>, PortableTiles<Bfloat>>;
+using Int8Tiles = std::conditional_t<kArchitecture >= 750, TensorInt8Tiles, PortableInt8Tiles>;
 
 #if __CUDA_ARCH__ >= 800
 STRATA_DEVICE uint32_t to_bfloats(float low, float high) {
