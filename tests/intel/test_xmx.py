@@ -39,7 +39,7 @@ def test_the_tile_is_right_on_a_stand_in_for_joint_matrix(xe2, monkeypatch):
         assert self_check.attention_error(backend) < 0.002
     with open_backend("sycl", overrides={"SELF_CHECK": 0, "TILE_TYPE": "int8"}) as backend:
         for name in "Q4_K", "Q6_K":  # the second has a scale for each half of a unit
-            assert self_check.matmul_error(backend, TYPES[name], tiled=True) < 0.01
+            assert self_check.matmul_error(backend, TYPES[name], tiled=True) < self_check.TOLERANCE
 
 
 @pytest.mark.skipif(

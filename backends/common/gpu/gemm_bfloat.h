@@ -10,12 +10,17 @@ namespace strata {
 
 // A dot product adds -128 * code to the bits of kBias, whose last place is 1/128, and so makes the float kBias - code.
 // On NVIDIA's GPUs that runs on the FMA pipe. A conversion or a byte permute would take the ALU, which sets the pace.
+template <class Type>
 STRATA_DEVICE BfloatUnit to_bfloats(const Unit& unit) {
+  // Folding kBias into the offset saves an instruction, and errs by under 1% of a code. Below 4 bits that would show.
+  constexpr bool kFoldsBias = !Type::kOffset || 8 * Type::kBytes >= 4 * Type::kWeights;
   constexpr int kBiasBits = 0x47C00000;
   constexpr float kBias = 98304;
   const auto weight = [&](int i) {
     const float biased = from_bits(dot4(unit.codes[i / 4], 0x80u << i % 4 * 8, kBiasBits)), scale = unit.scale[i / 16];
-    return multiply_add(biased, -scale, multiply_add(kBias, scale, unit.offset[i / 16]));
+    const float offset = unit.offset[i / 16];
+    return kFoldsBias ? multiply_add(biased, -scale, multiply_add(kBias, scale, offset))
+                      : multiply_add(kBias - biased, scale, offset);
   };
   BfloatUnit result;
 #pragma unroll
@@ -52,7 +57,7 @@ struct BfloatProducts {
     for (int r = 0; r < RowTiles; ++r) {
       BfloatUnit rounded[kLaneUnits];
 #pragma unroll
-      for (int i = 0; i < kLaneUnits; ++i) rounded[i] = to_bfloats(units[r][i]);
+      for (int i = 0; i < kLaneUnits; ++i) rounded[i] = to_bfloats<Type>(units[r][i]);
       weights[r] = Operands::weights(item, rounded, scratch[r]);
     }
 #pragma unroll
