@@ -13,8 +13,9 @@ from strata_core.engine.division import divide
 from strata_core.engine.model_memory import ModelMemory
 from strata_core.engine.pager import Pager
 from strata_core.engine.request import Request
+from strata_core.engine.runner import StepData
 from strata_core.engine.sampler import Floats
-from strata_core.engine.stage import Residual, Stage, StageRunner, StageStep
+from strata_core.engine.stage import Residual, Stage, StageRunner
 from strata_core.engine.stage_plan import StagePlan, joined_plan, plan_lines
 from strata_core.engine.stage_queue import Caller, LocalCaller, QueuedMemory, StageQueues
 from strata_core.experts.profiles.history import History
@@ -79,18 +80,6 @@ class Pipeline(StageRunner):
         self._collect(waits=True)
         self._chunks.clear()
 
-    def _step(self, sequences: Sequence[CachedSequence], is_prefill: bool, logit_rows: int) -> StageStep:
-        segments, row = list[int | None](), 0
-        for sequence in sequences:
-            count = len(sequence.ids) - sequence.length
-            segments += (sequence.length, sequence.slot, row, row + count) * (1 if is_prefill else count)
-            row += count
-        row_ids = [
-            np.concatenate([lookup.row_ids(sequence.ids, sequence.length).ravel() for sequence in sequences])
-            for lookup in self._table_rows
-        ]
-        return StageStep(is_prefill, row, logit_rows, segments, row_ids)
-
     def forward(self, sequences: Sequence[CachedSequence], is_prefill: bool, logit_rows: int) -> None:
         if not self._chunks:
             self._memory.backend.synchronise()  # then every stage has read the last step's residual
@@ -110,7 +99,7 @@ class Pipeline(StageRunner):
                 residual = caller("runner.run", step._replace(logit_rows=0), residual)
             self.run(step, residual)
 
-    def _launch_from(self, stage: int, step: StageStep) -> None:
+    def _launch_from(self, stage: int, step: StepData) -> None:
         before = self._chained[stage - 1] if stage else None
         if stage == len(self._chained):
             self.launch(step, before, None)
@@ -119,7 +108,7 @@ class Pipeline(StageRunner):
                 step._replace(logit_rows=0), before, partial(self._launch_from, stage + 1, step)
             )
 
-    def _submit(self, step: StageStep) -> Task[Residual]:
+    def _submit(self, step: StepData) -> Task[Residual]:
         """Queues a step on every stage. Each waits for the residual from the one before.
 
         That is a copy, since the stage before goes on to its next step.
@@ -137,7 +126,7 @@ class Pipeline(StageRunner):
             task = self._queues.submit(stage, run_after, caller, task)
         return self._queues.submit(len(self._earlier), run_after, None, task)
 
-    def _queue_chunk(self, step: StageStep) -> None:
+    def _queue_chunk(self, step: StepData) -> None:
         """Each stage can then be at one chunk, with one more waiting for the first."""
         self._chunks.append(self._submit(step))
         if step.logit_rows:

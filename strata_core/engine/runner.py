@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,16 @@ from strata_core.weights.gguf_file import FileTensor
 from strata_core.weights.shards import LOOKUP_TABLE, FileWatch
 
 _KEPT_GRAPHS = 80
+
+
+class StepData(NamedTuple):
+    """A step's inputs as plain data, which stays valid while the step waits in a queue or goes to another machine."""
+
+    is_prefill: bool
+    tokens: int
+    logit_rows: int
+    segments: list[int | None]
+    row_ids: list[NDArray[np.integer]]  # for each of the model's lookups
 
 
 class ModelRunner:
@@ -78,34 +89,43 @@ class ModelRunner:
         """Returns the most pages that a sequence of this length holds while it runs."""
         return self._memory.cache.most_pages(min(tokens, self.context.tokens), self.plan.chunk)
 
-    def _run(self, forward: ForwardPass, tokens: int, logit_rows: int, then: Callable[[], None] | None = None) -> None:
-        for row in range(logit_rows):  # which is quicker than a slice for the usual single one
-            self._logit_rows[row] = tokens - logit_rows + row
-        program = forward.whole if logit_rows else forward.body
-        self.executor.run(
-            program, tokens, logit_rows, can_repeat=not self.is_recurrent, waits=program.is_prefill, then=then
-        )
-
-    def _gather(self, forward: ForwardPass, ids: Sequence[int], first: int, row: int) -> None:
-        """Writes the embedding rows of `ids[first:]` to the step's inputs, from this row on."""
-        self._files.check(at_once=forward is self._programs.prefill)
-        for lookup in forward.lookups:
-            rows = table_rows(lookup.table, lookup.row_ids(ids, first).ravel(), self._memory.disk)
-            start = row and row * lookup.token_bytes
-            self._table_rows[lookup][start : start + rows.size] = rows.ravel()
-
-    def forward(self, sequences: Sequence[CachedSequence], is_prefill: bool, logit_rows: int) -> None:
-        """Runs each sequence's ids beyond its length, with logits for the last rows. A prefill takes only one."""
-        self._memory.backend.synchronise()  # the last step must have read its inputs
-        forward, row = self._programs.prefill if is_prefill else self._programs.decode, 0
-        segments: list[int | None] = []
+    def _step(self, sequences: Sequence[CachedSequence], is_prefill: bool, logit_rows: int) -> StepData:
+        segments, row = list[int | None](), 0
         for sequence in sequences:
             count = len(sequence.ids) - sequence.length
             segments += (sequence.length, sequence.slot, row, row + count) * (1 if is_prefill else count)
-            self._gather(forward, sequence.ids, sequence.length, row)
             row += count
-        self._segments[: len(segments)] = segments
-        self._run(forward, row, logit_rows)
+        row_ids = [
+            np.concatenate([lookup.row_ids(sequence.ids, sequence.length) for sequence in sequences], axis=None)
+            for lookup in self._table_rows
+        ]
+        return StepData(is_prefill, row, logit_rows, segments, row_ids)
+
+    def _pass_for(self, step: StepData) -> ForwardPass:
+        return self._programs.prefill if step.is_prefill else self._programs.decode
+
+    def _write_inputs(self, forward: ForwardPass, step: StepData) -> None:
+        self._memory.backend.synchronise()  # the last step must have read its own
+        self._files.check(at_once=step.is_prefill)
+        self._segments[: len(step.segments)] = step.segments
+        for row in range(step.logit_rows):  # which is quicker than a slice for the usual single one
+            self._logit_rows[row] = step.tokens - step.logit_rows + row
+        for index, (lookup, target) in enumerate(self._table_rows.items()):
+            if lookup in forward.lookups:
+                rows = table_rows(lookup.table, step.row_ids[index], self._memory.disk)
+                target[: rows.size] = rows.ravel()
+
+    def _run(self, forward: ForwardPass, step: StepData, then: Callable[[], None] | None = None) -> None:
+        program = forward.whole if step.logit_rows else forward.body
+        self.executor.run(
+            program, step.tokens, step.logit_rows, can_repeat=not self.is_recurrent, waits=step.is_prefill, then=then
+        )
+
+    def forward(self, sequences: Sequence[CachedSequence], is_prefill: bool, logit_rows: int) -> None:
+        """Runs each sequence's ids beyond its length, with logits for the last rows. A prefill takes only one."""
+        step = self._step(sequences, is_prefill, logit_rows)
+        self._write_inputs(forward := self._pass_for(step), step)
+        self._run(forward, step)
 
     def prefill_logits(self, rows: range) -> Floats:
         """Returns the logits after some tokens of the prefill that has just run."""
@@ -115,11 +135,11 @@ class ModelRunner:
 
     def draft(self, sequence: CachedSequence, ids: Sequence[int]) -> None:
         """Runs the MTP head on the last of some further ids, which the model has not read."""
-        self._memory.backend.synchronise()
-        forward = self._programs.drafts[len(ids) == 1]
-        self._segments[:SEGMENT_WORDS] = sequence.length + len(ids) - 1, sequence.slot, 0, 1
-        self._gather(forward, ids, len(ids) - 1, 0)
-        self._run(forward, 1, 1)
+        segment = [sequence.length + len(ids) - 1, sequence.slot, 0, 1]
+        row_ids = [np.array(ids[-1:])]  # the head reads only the first table, which is the token embedding
+        forward, step = self._programs.drafts[len(ids) == 1], StepData(False, 1, 1, segment, row_ids)
+        self._write_inputs(forward, step)
+        self._run(forward, step)
 
     def _states(self, sequence: CachedSequence) -> tuple[Tensor, Tensor]:
         """Returns a sequence's recurrent state, and its copy from before a draft."""

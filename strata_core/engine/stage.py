@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from importlib import metadata
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +10,8 @@ from numpy.typing import NDArray
 from strata_core import ops
 from strata_core.engine.division import Offer, Share
 from strata_core.engine.model_memory import ModelMemory
-from strata_core.engine.runner import ModelRunner, table_rows
+from strata_core.engine.runner import ModelRunner, StepData
 from strata_core.engine.stage_plan import StagePlan
-from strata_core.engine.tracing import ForwardPass
 from strata_core.experts.profiles.history import History
 from strata_core.models.architectures import Network
 from strata_core.runtime.backend import Backend
@@ -24,38 +22,16 @@ Residual = Sequence[NDArray[np.int32]]  # what passes between two stages, each a
 _SAMPLED_BYTES = 256  # of each tensor, for a file's fingerprint
 
 
-class StageStep(NamedTuple):
-    """A step's inputs as plain data, which stays valid while the step waits in a queue or goes to another machine."""
-
-    is_prefill: bool
-    tokens: int
-    logit_rows: int
-    segments: list[int | None]
-    row_ids: list[NDArray[np.integer]]  # for each of the model's lookups
-
-
 class StageRunner(ModelRunner):
-    def _pass_for(self, step: StageStep) -> ForwardPass:
-        """Writes a step's inputs."""
-        self._memory.backend.synchronise()  # the last step must have read its own
-        self._files.check(at_once=step.is_prefill)
-        forward = self._programs.prefill if step.is_prefill else self._programs.decode
-        self._segments[: len(step.segments)] = step.segments
-        for (lookup, target), ids in zip(self._table_rows.items(), step.row_ids, strict=True):
-            if lookup in forward.lookups:
-                rows = table_rows(lookup.table, ids, self._memory.disk)
-                target[: rows.size] = rows.ravel()
-        return forward
-
-    def run(self, step: StageStep, received: Residual) -> Residual:
+    def run(self, step: StepData, received: Residual) -> Residual:
         """Runs a step on the residual from the stage before, and returns that for the next, once it is there.
 
         The result is valid until this stage's next step.
         """
-        forward = self._pass_for(step)
+        self._write_inputs(forward := self._pass_for(step), step)
         for link, rows in zip(forward.links.received, received, strict=True):
             host_view(link)[: step.tokens] = rows
-        self._run(forward, step.tokens, step.logit_rows)
+        self._run(forward, step)
         if forward.links.sent:
             self._memory.backend.synchronise()
         return [host_view(link)[: step.tokens] for link in forward.links.sent]
@@ -66,14 +42,15 @@ class StageRunner(ModelRunner):
         is_alike = own.plugin is others.plugin and own.device.architecture == others.device.architecture
         return is_alike and own.binding is others.binding
 
-    def launch(self, step: StageStep, before: "StageRunner | None", then: Callable[[], None] | None) -> None:
+    def launch(self, step: StepData, before: "StageRunner | None", then: Callable[[], None] | None) -> None:
         """Launches a decode step behind that of the stage `before`, and calls `then` without waiting for either."""
         forward, queue = self._pass_for(step), self._memory.queues.main
+        self._write_inputs(forward, step)  # before the queue follows another, since this waits for the queue
         if before:
             queue.follow(before._memory.queues.main)
             for sent, received in zip(before._programs.decode.links.sent, forward.links.received, strict=True):
                 queue.submit(ops.Copy(sent, received, step.tokens * sent.width))
-        self._run(forward, step.tokens, step.logit_rows, then)
+        self._run(forward, step, then)
 
 
 class Stage:
