@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -94,10 +94,15 @@ class Pipeline(StageRunner):
         elif self._chained and not is_prefill:
             self._launch_from(0, self._step(sequences, False, logit_rows))
         else:
-            step, residual = self._step(sequences, is_prefill, logit_rows), cast(Residual, ())
-            for caller in self._earlier:
-                residual = caller("runner.run", step._replace(logit_rows=0), residual)
-            self.run(step, residual)
+            step, residual = self._step(sequences, is_prefill, logit_rows), None
+            for stage in range(len(self._plans)):
+                residual = self._call(stage, "run", step, residual)
+
+    def _call(self, stage: int, method: str, step: StepData, residual: Residual | None) -> Any:
+        """Calls a method of a stage's runner. Only the last stage computes logits."""
+        if stage == len(self._earlier):
+            return getattr(self, method)(step, residual)
+        return self._earlier[stage](f"runner.{method}", step._replace(logit_rows=0), residual)
 
     def _launch_from(self, stage: int, step: StepData) -> None:
         before = self._chained[stage - 1] if stage else None
@@ -108,23 +113,22 @@ class Pipeline(StageRunner):
                 step._replace(logit_rows=0), before, partial(self._launch_from, stage + 1, step)
             )
 
-    def _submit(self, step: StepData) -> Task[Residual]:
+    def _submit(self, step: StepData) -> Task[Any]:
         """Queues a step on every stage. Each waits for the residual from the one before.
 
-        That is a copy, since the stage before goes on to its next step.
+        A stage in this process leaves the residual in its pinned memory, so it goes on only once the next has a copy.
         """
 
-        def run_after(caller: Caller | None, before: Task[Residual] | None) -> Residual:
-            residual = before.result() if before else ()
-            if not caller:
-                return self.run(step, residual)
-            sent = caller("runner.run", step._replace(logit_rows=0), residual)
-            return [rows.copy() for rows in sent] if isinstance(caller, LocalCaller) else cast(Residual, sent)
+        def call_after(before: Task[Any], stage: int, method: str) -> Any:
+            return self._call(stage, method, step, before.result())
 
-        task = None
-        for stage, caller in enumerate(self._earlier):
-            task = self._queues.submit(stage, run_after, caller, task)
-        return self._queues.submit(len(self._earlier), run_after, None, task)
+        task = self._queues.submit(0, self._call, 0, "run", step, None)
+        for stage, sender in enumerate(self._earlier, 1):
+            if isinstance(sender, LocalCaller):
+                task = self._queues.submit(stage, call_after, task, stage, "receive")
+                self._queues.submit(stage - 1, task.wait)
+            task = self._queues.submit(stage, call_after, task, stage, "run")
+        return task
 
     def _queue_chunk(self, step: StepData) -> None:
         """Each stage can then be at one chunk, with one more waiting for the first."""

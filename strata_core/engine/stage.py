@@ -23,14 +23,20 @@ _SAMPLED_BYTES = 256  # of each tensor, for a file's fingerprint
 
 
 class StageRunner(ModelRunner):
-    def run(self, step: StepData, received: Residual) -> Residual:
-        """Runs a step on the residual from the stage before, and returns that for the next, once it is there.
-
-        The result is valid until this stage's next step.
-        """
-        self._write_inputs(forward := self._pass_for(step), step)
-        for link, rows in zip(forward.links.received, received, strict=True):
+    def receive(self, step: StepData, residual: Residual) -> None:
+        """Copies the residual from the stage before, for the step that runs next."""
+        self._memory.backend.synchronise()  # the last step must have read its own
+        for link, rows in zip(self._pass_for(step).links.received, residual, strict=True):
             host_view(link)[: step.tokens] = rows
+
+    def run(self, step: StepData, residual: Residual | None) -> Residual:
+        """Runs a step, and returns the residual for the next stage, which is valid until this one's next step.
+
+        `residual` is None for the first stage, and after `receive`.
+        """
+        if residual is not None:
+            self.receive(step, residual)
+        self._write_inputs(forward := self._pass_for(step), step)
         self._run(forward, step)
         if forward.links.sent:
             self._memory.backend.synchronise()

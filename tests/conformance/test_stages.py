@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import threading
+import time
 from itertools import pairwise
 from pathlib import Path
 
@@ -156,19 +157,20 @@ def test_stages_of_one_kind_pass_a_decode_step_on_by_events(path, backend_name, 
     assert events == ["launch"] * 3
 
 
-def test_a_prompt_of_one_chunk_is_handed_over_without_a_copy_in_between(path, monkeypatch):
-    is_direct, run = [], StageRunner.run
+@pytest.mark.parametrize("chunks", [1, 3])
+def test_the_residual_goes_from_pinned_memory_to_pinned_memory_before_it_is_overwritten(path, monkeypatch, chunks):
+    """Each copy starts late, which gives the first stage time for another chunk if it does not wait."""
+    is_direct, receive = [], StageRunner.receive
 
-    def noted(runner, step, received):
-        is_direct.extend(not rows.flags.owndata for rows in received)
-        return run(runner, step, received)
+    def late(runner, step, residual):
+        time.sleep(0.05)
+        is_direct.extend(not rows.flags.owndata for rows in residual)
+        receive(runner, step, residual)
 
-    monkeypatch.setattr(StageRunner, "run", noted)
-    with load(path, "cpu", 2) as model:
-        engine_of(model).sequence.prefill(IDS[:32])
-        assert is_direct == [True]
-        engine_of(model).sequence.prefill(IDS[:64])  # but the first stage would overwrite a queued chunk's residual
-        assert is_direct == [True, False, False]
+    monkeypatch.setattr(StageRunner, "receive", late)
+    with load(path, "cpu", 1) as one, load(path, "cpu", 2) as two:
+        assert np.array_equal(*(engine_of(model).sequence.prefill(IDS[: 32 * chunks]) for model in (one, two)))
+    assert is_direct == [True] * chunks
 
 
 def test_stages_share_the_cpus_workers(path, backend_name, settings, monkeypatch):
