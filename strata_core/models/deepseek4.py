@@ -4,7 +4,6 @@ from strata_core import nn, ops
 from strata_core.models.base import Model
 from strata_core.nn import Step, Tensor, Weights
 from strata_core.nn.step import TableLookup
-from strata_core.ops.tensor import NULL
 from strata_core.util.errors import file_error
 from strata_core.weights.experts import clamp_limit
 
@@ -32,43 +31,21 @@ class DeepSeek4Layer:
         h, mixing = self.ffn_hc.read(x)
         return self.ffn_hc.write(x, self.moe(h, step), mixing)
 
+    def store_kv(self, x: Tensor, step: Step) -> None:
+        self.attention.store(self.attention_hc.read(x)[0], step)
 
-class DeepSeek4Mtp:
-    """One more layer, which predicts the token after the next from the model's streams and the next one's embedding."""
 
-    def __init__(self, model: Weights, rope: nn.RoPE) -> None:
-        weights = model.block(model.layers)
-        self.input = nn.MtpInput(weights)
-        self.layer = DeepSeek4Layer(weights, nn.CompressedAttention(weights, rope, ratio=0))
-        norm = weights.vector("nextn.shared_head_norm.weight", weights.hidden)
-        # A head from another file brings its own last read.
-        self.output_hc = nn.MixedStreams(
-            weights if "output_hc_fn.weight" in weights else model, "output_hc", norm, False
-        )
-        self.width = ops.MIXED_STREAMS * weights.hidden
-
-    def follow(self, embedded: Tensor, streams: Tensor, step: Step) -> None:
-        """Fills the head's KV cache for the tokens that the model has just read."""
-        last = step.cache.state(self, 1, self.width)  # the model's streams for the sequence's last token
-        x = self.input(embedded, streams, last, step)
-        step.store_last_rows(streams, last)
-        if step.is_prefill:  # the expert cache schedules a prefill through every layer
-            self.layer(x, step)
-        else:
-            self.layer.attention.store(self.layer.attention_hc.read(x)[0], step)
-
-    def draft(self, embedded: Tensor, step: Step, is_first: bool) -> Tensor:
-        drafted = step.cache.state((self, "drafted"), 1, self.width)  # the head's own streams
-        before = step.cache.state(self, 1, self.width) if is_first else drafted
-        x = self.layer(self.input(embedded, NULL, before, step), step)
-        hidden, _ = self.output_hc.read(x)
-        step.store_last_rows(x, drafted)
-        return hidden
+def _mtp_head(model: Weights, rope: nn.RoPE) -> nn.MultiStreamMtp:
+    weights = model.block(model.layers)
+    layer = DeepSeek4Layer(weights, nn.CompressedAttention(weights, rope, ratio=0))
+    norm = weights.vector("nextn.shared_head_norm.weight", weights.hidden)
+    owner = weights if "output_hc_fn.weight" in weights else model  # a head from another file brings its own last read
+    return nn.MultiStreamMtp(weights, layer, nn.MixedStreams(owner, "output_hc", norm, writes=False))
 
 
 class DeepSeek4(Model):
     layers: list[DeepSeek4Layer]
-    mtp: DeepSeek4Mtp | None
+    mtp: nn.MultiStreamMtp | None
 
     def __init__(self, weights: Weights, with_mtp: bool = False) -> None:
         file = weights.file
@@ -88,7 +65,7 @@ class DeepSeek4(Model):
         norm = weights.vector("output_norm.weight", weights.hidden)
         self.output_hc = nn.MixedStreams(weights, "output_hc", norm, writes=False)
         self.head = nn.output_head(weights)
-        self.mtp = DeepSeek4Mtp(weights, plain) if with_mtp else None
+        self.mtp = _mtp_head(weights, plain) if with_mtp else None
 
     @property
     def lookups(self) -> list[TableLookup]:

@@ -4,7 +4,6 @@ from strata_core import nn
 from strata_core.models.base import Layer, Model
 from strata_core.nn import Step, Tensor, Weights
 from strata_core.nn.step import TableLookup
-from strata_core.ops.tensor import NULL
 
 
 class Qwen4ExpLayer:
@@ -22,37 +21,17 @@ class Qwen4ExpLayer:
         h, injection = self.ffn_hc.read(x)
         return self.ffn_hc.write(x, self.moe(h, step), injection)
 
+    def store_kv(self, x: Tensor, step: Step) -> None:
+        self.attention(self.attention_hc.read(x)[0], step)
 
-class Qwen4ExpMtp:
-    """One more layer, which predicts the token after the next from the model's streams and the next one's embedding."""
 
-    def __init__(self, weights: Weights, attention: Layer) -> None:
-        self.input = nn.MtpInput(weights)
-        self.layer = Qwen4ExpLayer(weights, attention)
-        self.output_hc = nn.HyperConnection.load(weights, "nextn.hc_head", injects=False)
-        self.width = int(self.output_hc.up.rows)
-
-    def follow(self, embedded: Tensor, streams: Tensor, step: Step) -> None:
-        """Fills the head's KV cache for the tokens that the model has just read."""
-        last = step.cache.state(self, 1, self.width)  # the model's streams for the sequence's last token
-        x = self.input(embedded, streams, last, step)
-        step.store_last_rows(streams, last)
-        if step.is_prefill:  # the expert cache schedules a prefill through every layer
-            self.layer(x, step)
-        else:
-            self.layer.attention(self.layer.attention_hc.read(x)[0], step)
-
-    def draft(self, embedded: Tensor, step: Step, is_first: bool) -> Tensor:
-        drafted = step.cache.state((self, "drafted"), 1, self.width)  # the head's own streams
-        before = step.cache.state(self, 1, self.width) if is_first else drafted
-        x = self.layer(self.input(embedded, NULL, before, step), step)
-        hidden, _ = self.output_hc.read(x)
-        step.store_last_rows(x, drafted)
-        return hidden
+def _mtp_head(weights: Weights, attention: Layer) -> nn.MultiStreamMtp:
+    layer = Qwen4ExpLayer(weights, attention)
+    return nn.MultiStreamMtp(weights, layer, nn.HyperConnection.load(weights, "nextn.hc_head", injects=False))
 
 
 class Qwen4Exp(Model):
-    mtp: Qwen4ExpMtp | None
+    mtp: nn.MultiStreamMtp | None
 
     def __init__(self, weights: Weights, with_mtp: bool = False) -> None:
         file, config, recurrent = weights.file, nn.AttentionConfig.read(weights), nn.recurrent_layers(weights)
@@ -71,7 +50,7 @@ class Qwen4Exp(Model):
         self.output_hc = nn.HyperConnection.load(weights, "output_hc", injects=False)
         self.head = nn.output_head(weights)
         following = weights.block(weights.layers)
-        self.mtp = Qwen4ExpMtp(following, attention(following)) if with_mtp else None
+        self.mtp = _mtp_head(following, attention(following)) if with_mtp else None
 
     @property
     def lookups(self) -> list[TableLookup]:

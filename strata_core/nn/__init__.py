@@ -12,7 +12,7 @@ from strata_core.nn.linear import CappedHead, Linear, output_head, output_matrix
 from strata_core.nn.mixed_streams import MixedStreams
 from strata_core.nn.mlp import MLP
 from strata_core.nn.moe import MoE, SharedExpert
-from strata_core.nn.mtp import MtpInput
+from strata_core.nn.mtp import MtpInput, MultiStreamMtp
 from strata_core.nn.ngrams import NgramEmbedding
 from strata_core.nn.norm import RMSNorm, plain_norm, require_width
 from strata_core.nn.relative_attention import RelativeAttention
@@ -42,6 +42,7 @@ __all__ = [
     "MixedStreams",
     "MoE",
     "MtpInput",
+    "MultiStreamMtp",
     "NgramEmbedding",
     "RMSNorm",
     "RelativeAttention",
