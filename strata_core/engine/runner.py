@@ -90,16 +90,16 @@ class ModelRunner:
         return self._memory.cache.most_pages(min(tokens, self.context.tokens), self.plan.chunk)
 
     def _step(self, sequences: Sequence[CachedSequence], is_prefill: bool, logit_rows: int) -> StepData:
-        segments, row = list[int | None](), 0
+        segments: list[int | None] = []
+        row_ids: list[list[NDArray[np.integer]]] = []
+        row = 0
         for sequence in sequences:
             count = len(sequence.ids) - sequence.length
             segments += (sequence.length, sequence.slot, row, row + count) * (1 if is_prefill else count)
+            row_ids.append([lookup.row_ids(sequence.ids, sequence.length).ravel() for lookup in self._table_rows])
             row += count
-        row_ids = [
-            np.concatenate([lookup.row_ids(sequence.ids, sequence.length) for sequence in sequences], axis=None)
-            for lookup in self._table_rows
-        ]
-        return StepData(is_prefill, row, logit_rows, segments, row_ids)
+        joined = row_ids[0] if len(sequences) == 1 else list(map(np.concatenate, zip(*row_ids, strict=True)))
+        return StepData(is_prefill, row, logit_rows, segments, joined)
 
     def _pass_for(self, step: StepData) -> ForwardPass:
         return self._programs.prefill if step.is_prefill else self._programs.decode
