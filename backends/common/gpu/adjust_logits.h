@@ -3,22 +3,17 @@
 #pragma once
 
 #include "gpu/basics.h"
+#include "portable/sort_key.h"
 
 namespace strata {
 
 // A Rank orders tokens by logit, with NaN first and ties going to the lower id. No token has rank 0.
 using Rank = uint64_t;
 
-STRATA_DEVICE uint32_t sort_key(float logit) {
-  const uint32_t bits = logit == 0 ? 0 : to_bits(logit);
-  return logit != logit ? ~0u : bits >> 31 ? ~bits : bits | 0x80000000;
-}
-STRATA_DEVICE Rank rank_of(float logit, int token) { return Rank(sort_key(logit)) << 32 | ~uint32_t(token); }
+STRATA_DEVICE uint32_t logit_key(float logit) { return logit != logit ? ~0u : sort_key(logit); }
+STRATA_DEVICE Rank rank_of(float logit, int token) { return Rank(logit_key(logit)) << 32 | ~uint32_t(token); }
 STRATA_DEVICE int token_of(Rank rank) { return int(~uint32_t(rank)); }
-STRATA_DEVICE float logit_of(Rank rank) {
-  const uint32_t key = uint32_t(rank >> 32);
-  return from_bits(key >> 31 ? key & 0x7FFFFFFF : ~key);
-}
+STRATA_DEVICE float logit_of(Rank rank) { return from_sort_key(uint32_t(rank >> 32)); }
 
 STRATA_DEVICE Rank max_ranks(Item item, Rank rank) {
   const uint32_t key = max_words(item, uint32_t(rank >> 32), kSubgroup);

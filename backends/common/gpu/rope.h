@@ -72,9 +72,8 @@ struct RopeKernel {
     for (int i = 0; i < kLanePairs; ++i) {
       if (lane + i * kSubgroup >= pairs) break;
       const int first = first_of(lane + i * kSubgroup), second = second_of(lane + i * kSubgroup);
-      const float a = x[i].first * inverse * norm_weights[i].first, b = x[i].second * inverse * norm_weights[i].second;
-      const float cosine = cos_sin[i].cosine, sine = cos_sin[i].sine;
-      const Pair rotated{multiply_add(a, cosine, -b * sine), multiply_add(a, sine, b * cosine)};
+      Pair rotated{x[i].first * inverse * norm_weights[i].first, x[i].second * inverse * norm_weights[i].second};
+      cos_sin[i].rotate(rotated.first, rotated.second);
       if (is_query) {
         row[first] = rotated.first, row[second] = rotated.second;
       } else if (kv.is_int8) {

@@ -202,7 +202,7 @@ struct SampleTokenKernel {
     const float nucleus = row.top_p * weight;
     if (row.min_p > 0) {
       const float least = logit_of(ranking.best) + lesser(0.0f, row.temperature * logarithm(row.min_p));
-      weight = ranking.weigh(floor = greater(floor, Rank(sort_key(least)) << 32));
+      weight = ranking.weigh(floor = greater(floor, Rank(logit_key(least)) << 32));
     }
     for (uint64_t state = row.seed;;) {
       const int token = ranking.draw(floor, weight * next_uniform(state));

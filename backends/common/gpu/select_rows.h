@@ -4,6 +4,7 @@
 #include "gpu/activations.h"
 #include "gpu/sums_by_row.h"
 #include "portable/compressed_rows.h"
+#include "portable/sort_key.h"
 
 namespace strata {
 
@@ -64,7 +65,7 @@ struct ScoreRowsKernel {
     for (int r = 0; r < ByRow::kRows; ++r) {
       const float sum = sum_lanes(item, sums[r], ByRow::kRowLanes);
       if (const int row = first + ByRow::row(item, r); row < count && ByRow::first_column(item) == 0)
-        scores[row] = sortable(sum);
+        scores[row] = sort_key(sum);
     }
   }
 

@@ -6,6 +6,7 @@
 
 #include "gpu/basics.h"
 #include "portable/sigmoid_routing.h"
+#include "portable/sort_key.h"
 
 namespace strata {
 
@@ -15,11 +16,8 @@ struct TopKKernel {
   static constexpr int kMaxThreads = 256, kParts = 64, kPartLanes = kMaxThreads / kParts;
   ops::TopK op;
 
-  // Maps a float to an unsigned integer that sorts the same way, with NaN at 0 and the two zeros equal.
-  static STRATA_DEVICE uint32_t ordered(float logit) {
-    const uint32_t bits = logit == 0 ? 0 : to_bits(logit);
-    return logit != logit ? 0 : bits >> 31 ? ~bits : bits | 0x80000000;
-  }
+  // A NaN sorts last, so it is chosen only if too few logits are numbers.
+  static STRATA_DEVICE uint32_t ordered(float logit) { return logit != logit ? 0 : sort_key(logit); }
 
   // The head of shared memory. A Candidate for each expert follows it, then the top_k logits or sigmoids, and then
   // a mask and a score for each group of sigmoid routing.

@@ -57,9 +57,8 @@ class TailRotation {
   // Rotates the pair that starts at element `at` of a head, if that is in the tail. A `direction` of -1 undoes it.
   STRATA_DEVICE void operator()(int at, float& a, float& b, float direction = 1) const {
     if (at < first_) return;
-    const CosSin angle = angles_[(at - first_) / 2];
-    const float sine = direction * angle.sine, rotated = multiply_add(a, angle.cosine, -b * sine);
-    b = multiply_add(a, sine, b * angle.cosine), a = rotated;
+    const auto [cosine, sine] = angles_[(at - first_) / 2];
+    CosSin{cosine, direction * sine}.rotate(a, b);
   }
 
  private:
@@ -76,12 +75,6 @@ STRATA_DEVICE int rows_to_select_from(const ops::SelectRows& op, int token) {
 // Returns a token's row of op.scores.
 constexpr uint32_t* scores_of(const ops::SelectRows& op, int token) {
   return op.scores + size_t(token % op.at_once) * (op.keys.capacity / op.keys.ratio);
-}
-
-// Maps a score to an unsigned integer that sorts the same way.
-STRATA_DEVICE uint32_t sortable(float score) {
-  const uint32_t bits = score == 0 ? 0 : to_bits(score);
-  return bits >> 31 ? ~bits : bits | 0x80000000;
 }
 
 }  // namespace strata

@@ -20,10 +20,9 @@ STRATA_DEVICE void norm_and_rope(const ops::IndexTokens& op, Threads threads, Lo
 
   const RopeRow cos_sin(op.cos_sin, op.coarse_cos_sin, pairs, position);
   for (int i = threads.lane(); i < pairs; i += Threads::kLanes) {
-    const float a = normalised(i), b = normalised(pairs + i);
-    const auto [cosine, sine] = cos_sin[i];
-    out[i] = multiply_add(a, cosine, -b * sine);
-    out[pairs + i] = multiply_add(a, sine, b * cosine);
+    float a = normalised(i), b = normalised(pairs + i);
+    cos_sin[i].rotate(a, b);
+    out[i] = a, out[pairs + i] = b;
   }
   for (int i = op.rotated + threads.lane(); i < size; i += Threads::kLanes) out[i] = normalised(i);
 }

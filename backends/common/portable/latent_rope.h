@@ -7,11 +7,6 @@
 
 namespace strata {
 
-STRATA_DEVICE void rotate_pair(const float* pair, CosSin angle, float* out) {
-  const float a = pair[0], b = pair[1];
-  out[0] = multiply_add(a, angle.cosine, -b * angle.sine), out[1] = multiply_add(a, angle.sine, b * angle.cosine);
-}
-
 // Quantises the block that starts at element `first` to int8. A NaN has the greatest bits, so it reaches the scale.
 STRATA_DEVICE void store_int8_block(KvRow row, const float* key, int first) {
   uint32_t largest = 0;
@@ -34,8 +29,13 @@ STRATA_DEVICE void perform(const ops::LatentRope& op, Threads threads, int task)
   if (head < op.heads) {
     const size_t row = token * op.heads + head;
     const float* const query = op.queries + row * (op.unrotated.width + 2 * pairs);
-    for (int i = threads.lane(); i < pairs; i += Threads::kLanes)
-      rotate_pair(query + op.unrotated.width + 2 * i, angles[i], op.absorbed + row * size + latent + 2 * i);
+    const float* const tail = query + op.unrotated.width;
+    float* const rotated = op.absorbed + row * size + latent;
+    for (int i = threads.lane(); i < pairs; i += Threads::kLanes) {
+      float a = tail[2 * i], b = tail[2 * i + 1];
+      angles[i].rotate(a, b);
+      rotated[2 * i] = a, rotated[2 * i + 1] = b;
+    }
     return threads.write_row(op.unrotated, row, [query](int i) { return query[i]; });
   }
 
@@ -49,7 +49,7 @@ STRATA_DEVICE void perform(const ops::LatentRope& op, Threads threads, int task)
     if (i < latent)
       pair[0] *= inverse * op.key_norm[i], pair[1] *= inverse * op.key_norm[i + 1];
     else
-      rotate_pair(pair, angles[(i - latent) / 2], pair);
+      angles[(i - latent) / 2].rotate(pair[0], pair[1]);
     if (op.kv.is_int8)
       key[i] = pair[0], key[i + 1] = pair[1];
     else

@@ -10,6 +10,12 @@ namespace strata {
 
 struct alignas(8) CosSin {
   float cosine, sine;
+
+  // Rotates the pair (a, b) by this angle, in place.
+  STRATA_DEVICE void rotate(float& a, float& b) const {
+    const float rotated = multiply_add(a, cosine, -b * sine);
+    b = multiply_add(a, sine, b * cosine), a = rotated;
+  }
 };
 
 // One position's rows of the tables that ops::Rope describes.

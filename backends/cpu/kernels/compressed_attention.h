@@ -5,6 +5,7 @@
 #include "kernels/rows.h"
 #include "portable/attention_mask.h"
 #include "portable/compressed_rows.h"
+#include "portable/sort_key.h"
 
 namespace strata {
 
@@ -81,7 +82,7 @@ inline void score_rows(const ops::SelectRows& op, int64_t token, Range rows) {
       for (int p = 0; p < kKvTile; ++p) sums[p] = multiply_add(weight, greater(dots[head][p], 0.0f), sums[p]);
     }
     uint32_t* const scores = scores_of(op, token) + first;
-    for (int p = 0; p < std::min(kKvTile, rows.last - first); ++p) scores[p] = sortable(sums[p]);
+    for (int p = 0; p < std::min(kKvTile, rows.last - first); ++p) scores[p] = sort_key(sums[p]);
   }
 }
 

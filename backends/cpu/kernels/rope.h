@@ -15,14 +15,10 @@ inline void rope_head(const ops::Rope& op, float* __restrict x, const float* nor
     const float inverse = inverse_norm(x, size, op.epsilon);
     for (int i = 0; i < size; ++i) x[i] = x[i] * inverse * norm_weight[i];
   }
-  const auto rotate_pair = [cos_sin](int pair, float& first, float& second) {
-    const float a = first, b = second, cosine = cos_sin[pair].cosine, sine = cos_sin[pair].sine;
-    first = multiply_add(a, cosine, -b * sine), second = multiply_add(a, sine, b * cosine);
-  };
   if (op.interleaved)
-    for (int i = 0; i < pairs; ++i) rotate_pair(i, x[2 * i], x[2 * i + 1]);
+    for (int i = 0; i < pairs; ++i) cos_sin[i].rotate(x[2 * i], x[2 * i + 1]);
   else
-    for (int i = 0; i < pairs; ++i) rotate_pair(i, x[i], x[pairs + i]);
+    for (int i = 0; i < pairs; ++i) cos_sin[i].rotate(x[i], x[pairs + i]);
 }
 
 inline void store_head(const ops::KvCache& kv, KvRow row, const float* head) {
