@@ -1,5 +1,6 @@
 // Runs the workloads of `strata bench` (strata_core/cli/workloads.py and real_use.py) on llama.cpp 1.0, at the flags
 // that suit it best: pinned loading, flash attention, batches of 4,096 tokens, and no share for the CPU.
+// LLAMA_ARG_UBATCH sets a smaller micro-batch, as it does for llama.cpp's own programs.
 //
 // usage: llama_workloads MODEL resident|cached|mapped [OPENING DECODE_STEPS]
 // `mapped` is `cached` from the file's mapping, for a model that does not fit in RAM.
@@ -58,7 +59,9 @@ class Context {
     options.moe_cache_cpu_share = 0;
     options.n_ctx = tokens;
     options.n_seq_max = sequences;
-    options.n_batch = options.n_ubatch = kBatch;
+    const char* const ubatch = std::getenv("LLAMA_ARG_UBATCH");
+    options.n_batch = kBatch;
+    options.n_ubatch = ubatch ? std::stoi(ubatch) : kBatch;
     options.n_outputs_max = 8;
     options.n_threads = options.n_threads_batch = std::thread::hardware_concurrency();
     options.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
