@@ -25,8 +25,11 @@ def path(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    """It has 2.2 MiB of dense weights in a layer."""
-    return write_model(tmp_path_factory.mktemp("model") / "m.gguf", layers=LAYERS, experts=4, top_k=1, heads=64)
+    """It has 2.2 MiB of dense weights in a layer, and 24 MiB of KV cache."""
+    shapes = {"layers": LAYERS, "experts": 4, "top_k": 1, "heads": 64}
+    return write_model(
+        tmp_path_factory.mktemp("model") / "m.gguf", **shapes, metadata={"qwen3moe.context_length": 2048}
+    )
 
 
 @pytest.fixture
@@ -120,6 +123,13 @@ def test_dense_weights_that_do_not_fit_stay_in_ram(plan, wide):
         )
         assert sum(made["device_bytes"].values()) < size * MIB and made["cache_slots"] >= 8
     assert plan("22MiB", "--max-context", "256", "--expert-cache", "40", path=wide)["dense_layers_in_ram"] > layers[2]
-    shorter = plan("48MiB", path=wide)  # a context that is not named gives way first
-    assert shorter["max_context"] < 8192 and not shorter["dense_layers_in_ram"]
     assert "no room" in plan("3MiB", path=wide, status=1)
+
+
+def test_layers_go_to_ram_before_the_context_or_the_chunk_gets_very_short(plan, wide):
+    halved, kept, cramped = (plan(f"{size}MiB", path=wide) for size in (48, 38, 16))
+    assert 1024 <= halved["max_context"] < 2048 and not halved["dense_layers_in_ram"]
+    assert kept["max_context"] == 2048 and kept["dense_layers_in_ram"]
+    assert 256 <= cramped["max_context"] < 2048 and cramped["dense_layers_in_ram"]
+    named = plan("40MiB", "--max-context", "256", "--prefill", "auto:256", path=wide)
+    assert named["prompt_chunk"] == 256 and named["dense_layers_in_ram"]

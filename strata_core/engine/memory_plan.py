@@ -93,11 +93,12 @@ def plan_memory(
     chunks: Sequence[int],
     work_space: Callable[[int], Sequence[Tensor]],
     context: ContextPlanner | None = None,
+    lengths: Sequence[int] = (0,),
 ) -> tuple[MemoryPlan, list[Pool], HostCache | None]:
-    """Allocates the `work_space` of the first chunk that fits, and the caches with what is left."""
+    """Allocates the `work_space` for the first of the context `lengths` and `chunks` that fit, and then the caches."""
     memory, planner = backend.memory, experts and _CachePlanner(backend, experts, request, placement)
     host_cache = planner.host_cache(passes_through=True) if planner and planner.would_take_the_ram() else None
-    attempts = list(product(context.lengths if context else [0], chunks))
+    attempts = list(product(lengths, chunks))
     for tokens, chunk in attempts:
         demand = context.demand(tokens, chunk) if context else _NO_PAGES
         try:

@@ -1,5 +1,6 @@
 """Allocates all of a model's memory. It copies nothing, so it also serves to plan for another machine."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -33,9 +34,7 @@ from strata_core.runtime.self_check import build_and_check
 from strata_core.util.sizes import MIB, round_up
 from strata_core.weights.experts import ExpertSet
 
-_SLOT_SHARE = (
-    1 / 64
-)  # of free memory, the most that further sequences' tables and states take unless they are asked for
+_SLOT_SHARE = 1 / 64  # of free memory, the most that further sequences' tables and states take by default
 _CONVERSATION_BYTES, _CONVERSATION_SHARE = 8192 * MIB, 1 / 4  # an automatic conversation cache, and of the spare RAM
 
 
@@ -106,23 +105,32 @@ class ModelMemory:
         chunks = chunk_sizes(backend, request, capacity, top_k, self.chunk_multiple)
         self.queues = open_queues(backend)
 
-        def allocate(in_ram: list[list[Weight]]) -> tuple[MemoryPlan, list[Pool], HostCache | None]:
+        def allocate(
+            in_ram: list[list[Weight]], chunks: list[int], lengths: list[int]
+        ) -> tuple[MemoryPlan, list[Pool], HostCache | None]:
             with memory.all_or_nothing():
                 pinned, self.weight_fetches = allocate_in_ram(memory, in_ram)
                 others = [weight for weight in weights if weight.tensor.buffer not in self.weight_fetches]
                 self.to_copy = pinned + allocate_weights(memory, others, placement.in_place)
-                plan, pools, host_cache = plan_memory(backend, experts, request, placement, chunks, work_space, context)
+                plan, pools, host_cache = plan_memory(
+                    backend, experts, request, placement, chunks, work_space, context, lengths
+                )
             nbytes = sum(weight.data.nbytes for weight in pinned)
             return replace(plan, layers_in_ram=len(in_ram), dense_ram_bytes=nbytes), pools, host_cache
 
-        try:
-            self.plan, pools, host_cache = allocate([])
-        except NoRoomError:
-            chunk = next((chunk for chunk in chunks if chunk <= SHORT_CHUNK), chunks[-1])
-            needed = least_room(backend, experts, request, work_space(chunk), context.demand(context.lengths[0], chunk))
-            if not (in_ram := self._layers_for_ram(weights, needed)):
-                raise
-            self.plan, pools, host_cache = allocate(in_ram)
+        def first_that_fits() -> tuple[MemoryPlan, list[Pool], HostCache | None]:
+            """Some layers move to RAM before the chunk gets very short, and before the context is halved twice."""
+            short = next((chunk for chunk in chunks if chunk <= SHORT_CHUNK), chunks[-1])
+            for tokens in context.lengths if self._is_filled_by(weights) else ():
+                with suppress(NoRoomError):
+                    lengths = [length for length in context.lengths if tokens // 2 <= length <= tokens]
+                    return allocate([], chunks[: chunks.index(short) + 1], lengths)
+                needed = least_room(backend, experts, request, work_space(short), context.demand(tokens, short))
+                with suppress(NoRoomError):
+                    return allocate(layers_for_ram(weights, memory.free_bytes() - needed), chunks, [tokens])
+            return allocate([], chunks, context.lengths)
+
+        self.plan, pools, host_cache = first_that_fits()
         assert self.plan.context
         self.context = self.plan.context
         self.groups = work_space(self.plan.chunk)[0]
@@ -186,12 +194,10 @@ class ModelMemory:
         backend.memory.map_only(stored)
         return place_weights(backend, request, shards, host_bytes, sample, sum(tensor.nbytes for tensor in stored))
 
-    def _layers_for_ram(self, weights: list[Weight], needed: int) -> list[list[Weight]]:
+    def _is_filled_by(self, weights: list[Weight]) -> bool:
         """Dense weights are read in every step, so they leave a GPU only if it is they that have filled it."""
-        free = self.backend.memory.free_bytes()
-        if self.backend.device.unified_memory or 2 * sum(weight.data.nbytes for weight in weights) < free:
-            return []
-        return layers_for_ram(weights, free - needed)
+        nbytes = sum(weight.data.nbytes for weight in weights)
+        return not self.backend.device.unified_memory and 2 * nbytes >= self.backend.memory.free_bytes()
 
     def _state_bytes(self) -> int:
         """Returns the size of one sequence's recurrent states, in whole pages, as which they are saved."""

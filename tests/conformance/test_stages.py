@@ -86,7 +86,7 @@ def observe(model, is_short):
 def check_same_bits(path, backend, monkeypatch, **options):
     """Holds 2 and 3 stages, and one with some dense weights in RAM, to one stage."""
 
-    def all_but_a_byte(_, weights, *others):
+    def all_but_a_byte(weights, _):
         return layers_for_ram(weights, sum(weight.tensor.nbytes for weight in weights) - 1)
 
     is_short = backend == "sycl"  # whose processor is slow
@@ -95,7 +95,8 @@ def check_same_bits(path, backend, monkeypatch, **options):
     for stages in range(2, min(3 - is_short, layers) + 1):
         with load(path, backend, stages, **options) as model:
             assert np.array_equal(observe(model, is_short), expected)
-    monkeypatch.setattr(ModelMemory, "_layers_for_ram", all_but_a_byte)
+    monkeypatch.setattr(ModelMemory, "_is_filled_by", lambda *_: True)
+    monkeypatch.setattr(model_memory, "layers_for_ram", all_but_a_byte)
     refusals, plan_memory = [NoRoomError("no room")], model_memory.plan_memory
 
     def refusing_once(*arguments):
