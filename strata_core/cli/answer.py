@@ -38,7 +38,7 @@ class Answer:
         """Unless `is_exact`, it is a chat's turn, which reuses the KV of earlier answers too."""
         self._model, self._tokenizer, self._limit, self._stats_before = model, tokenizer, limit, model.stats
         stop_ids = tokenizer.stop_ids if tokenizer else frozenset()
-        separators = frozenset(tokenizer.control_ids.values() if tokenizer and not is_exact else ())
+        separators = tokenizer.separators if tokenizer and not is_exact else ()
         ids = checked_ids(prompt, model.network.vocabulary)
         self._request = model.request(ids, limit, Sampler(sampling), stop_ids, is_exact, separators)
         self._sampled = model.tokens(self._request, waits=False)

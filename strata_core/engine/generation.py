@@ -125,9 +125,8 @@ class Generation:
         sampler, stops, has_calls = Sampler(sampling, constraint, query.top_logprobs), StopFilter(query.stops), False
         ends = frozenset() if query.ignores_eos and not constraint else self._tokenizer.stop_ids
 
-        separators = frozenset(self._tokenizer.control_ids.values())
-        request = self._model.request(ids, left, sampler, ends.union(self._control_stops), False, separators)
-        self._request = request
+        ends = ends.union(self._control_stops)
+        self._request = request = self._model.request(ids, left, sampler, ends, False, self._tokenizer.separators)
         for sampled in self._model.tokens(request, waits):
             if not sampled:
                 yield None

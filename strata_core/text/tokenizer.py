@@ -61,6 +61,7 @@ class Tokenizer:
         if sum(map(len, added.values())) > MAX_ADDED_CHARACTERS:
             raise ModelFileError(f"the model file's added tokens pass the limit of {MAX_ADDED_CHARACTERS:,} characters")
         self.control_ids = {text: i for i, text in added.items() if text and self._types[i] == CONTROL}
+        self.separators = frozenset(self.control_ids.values())  # the tokens that may stand between messages
         # Other user-defined tokens, such as runs of spaces, are ordinary text.
         self.marker_ids = {text: i for i, text in added.items() if text[:1] + text[-1:] in ("<>", "[]")}
         self.marker_ids |= self.control_ids
