@@ -11,9 +11,11 @@ import openai
 import pytest
 
 import strata_core as strata
+from strata_core.engine.engine import Engine
 from strata_core.engine.runner import ModelRunner
 from strata_core.engine.sequence import Sequence
 from strata_core.engine.stops import StopFilter
+from strata_core.protocols.choices import ChoicesReply
 from strata_core.util.errors import BackendError
 from support.served import CHAT, CONTEXT, HI, PLAIN, Served
 from support.tiny_models import ENDLESS, write_model
@@ -219,6 +221,19 @@ def test_a_stream_arrives_as_it_is_made_and_closing_it_stops_the_model(served, m
     left.set()
     served.complete(max_tokens=1)
     assert len(steps) <= 1
+
+
+def test_the_first_token_is_sent_before_the_model_goes_on(serve, monkeypatch):
+    def note(owner, name):
+        usual = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: (events.append(name), usual(*given))[1])
+
+    served, events = serve(), []
+    monkeypatch.setattr("strata_core.serve.worker._HANDOVER_SECONDS", 60)
+    note(ChoicesReply, "push")
+    note(Engine, "step")
+    list(served.complete(max_tokens=3, stream=True, logprobs=0))
+    assert events[:3] == ["step", "push", "step"]
 
 
 def test_a_failure_of_the_device_reaches_the_client_and_the_server_goes_on(served, monkeypatch):

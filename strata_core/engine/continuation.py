@@ -40,6 +40,10 @@ class Continuation:
         """Whether its sequence lacks only the last token that was sampled."""
         return len(self.prompt) <= self.sequence.length == len(self.history) - 1
 
+    @property
+    def generated(self) -> int:
+        return len(self.history) - len(self.prompt)
+
     def fail(self, error: Exception) -> None:
         self.error, self.is_done = error, True
 

@@ -35,7 +35,8 @@ class Scheduler:
         """Runs one decode batch or one prefill chunk. A failure goes to the requests that it concerns.
 
         Where it can, it then launches the next decode batch, which runs while the readers take their tokens. The next
-        call only has to finish that.
+        call only has to finish that. A first token does not wait for a launch, though: its request may bring the batch
+        to a size that has no graph yet, and recording one takes as long as several steps.
         """
         wanted = [request for request in self._queue if request.is_awaited or not request.ready]  # not paused
         was_launched = self.is_launched
@@ -44,7 +45,7 @@ class Scheduler:
             self._attempt(self._choose_step, running)
         if self._runner.is_asynchronous and not self._stepping:
             running = self._running(wanted)
-            if running and all(request.is_decoding and not request.drafter for request in running):
+            if running and all(each.is_decoding and each.generated > 1 and not each.drafter for each in running):
                 self._attempt(self._launch, running)
 
     def _attempt(self, action: Callable[[list[Continuation]], None], running: list[Continuation]) -> None:

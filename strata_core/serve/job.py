@@ -19,6 +19,7 @@ class Job:
         self.query, self.name = query, name
         self.generation: Generation | None = None
         self.has_ended = threading.Event()
+        self.has_taken_deltas = threading.Event()  # its reader has dealt with the first
         self.arrived = monotonic()
         self.first_token = self.last_token = 0.0  # the model's thread sets these times
         self._error: ApiError | None = None
@@ -52,6 +53,7 @@ class Job:
             if self._deltas:
                 deltas, self._deltas = self._deltas, []
                 yield deltas
+                self.has_taken_deltas.set()
                 continue
             self._changed.clear()
             try:

@@ -24,6 +24,7 @@ from strata_core.serve.job import Job
 from strata_core.util.errors import StrataError
 
 _STATS_SECONDS = 1.0  # reading the cache's totals waits for the device, so it is not done for every token
+_HANDOVER_SECONDS = 0.002  # the longest that the model's thread waits for an answer's first piece to be sent
 _BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]  # seconds
 _T = TypeVar("_T")
 
@@ -41,6 +42,7 @@ class _Answer:
     deltas: Generator[Delta | None, None, None]
     loop: asyncio.AbstractEventLoop
     timed: int = 0  # the tokens whose times have been observed
+    has_begun: bool = False  # a delta has gone to the event loop
 
 
 class Worker:
@@ -191,7 +193,7 @@ class Worker:
                     self._time_token(job, answer.generation.started)
                     answer.timed = usage.generated
                 if delta.parts or delta.scores or delta.finish:
-                    answer.loop.call_soon_threadsafe(job.add, delta)
+                    self._pass_on(answer, delta)
         except StopIteration:
             pass
         except Exception as error:
@@ -199,6 +201,13 @@ class Worker:
             return False
         self._retire(answer, None)
         return False
+
+    def _pass_on(self, answer: _Answer, delta: Delta) -> None:
+        """Lets the event loop send a first delta. That needs the GIL, which the next step may keep for a new graph."""
+        answer.loop.call_soon_threadsafe(answer.job.add, delta)
+        if not answer.has_begun:
+            answer.has_begun = True
+            answer.job.has_taken_deltas.wait(_HANDOVER_SECONDS)
 
     def _retire(self, answer: _Answer, error: Exception | None) -> None:
         answer.deltas.close()

@@ -265,10 +265,10 @@ def test_requests_take_turns_if_ram_can_hold_them(load, monkeypatch, conversatio
         assert serve(engine, [submit(engine, [1], 30, waits=False), submit(engine, [2], 3, waits=False)]) == order
 
 
-def test_the_next_step_is_launched_before_the_reader_has_a_token_but_none_past_the_last(load, steps, monkeypatch):
+def test_the_next_step_is_launched_ahead_of_every_token_but_the_first_and_the_last(load, steps, monkeypatch):
     monkeypatch.setattr(Executor, "is_asynchronous", True)
     with load("qwen35moe") as engine:
-        assert [len(steps) for _ in submit(engine, IDS[:5], 4).tokens] == [2, 3, 4, 4]
+        assert [len(steps) for _ in submit(engine, IDS[:5], 4).tokens] == [1, 3, 4, 4]
 
 
 def test_other_work_between_a_launch_and_its_sampling_changes_no_token(load, monkeypatch):
@@ -289,7 +289,7 @@ def test_closing_waits_for_a_launched_step_before_any_stage_is_freed(load, monke
 
     monkeypatch.setattr(Executor, "is_asynchronous", True)
     with load("qwen3moe", stages=2) as engine:
-        next(tokens := submit(engine, IDS[:5], 6).tokens)
+        next(tokens := submit(engine, IDS[:5], 6).tokens), next(tokens)
         events = []
         note(engine.backend, "synchronise")
         note(Engine, "_drop_attributes")  # which destroys the recorded graphs
@@ -310,7 +310,8 @@ def test_a_paused_generator_stops_and_a_failure_ends_no_other(load, monkeypatch,
         paused, failing, other = (submit(engine, [token], 20) for token in (1, 2, 3))
         next(paused.tokens), next(failing.tokens)
         failing.request._sampler.pick = fail
-        assert [token for token, _ in other.tokens] == expected and len(paused.logits) == 2
+        assert [token for token, _ in other.tokens] == expected
+        assert len(paused.logits) == (3 if is_asynchronous else 2)  # with the step that was launched ahead
         with pytest.raises(StrataError, match="of its own"):
             list(failing.tokens)
 
