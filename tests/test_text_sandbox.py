@@ -4,6 +4,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 
+import jinja2
 import pytest
 
 from strata_core.text.chat import ChatTemplate, has_chat_template
@@ -44,6 +45,17 @@ def test_template_sees_what_transformers_gives_it():
     assert render("""{{ ('{"a": [7]}' | from_json).a[0] }}""") == "7"
 
 
+def test_calls_pass_their_arguments_as_in_plain_jinja():
+    template = (
+        "{% macro f(obj, context=2) %}{{ obj }}{{ context }}{{ varargs }}{{ kwargs }}{% endmacro %}"
+        "{% macro g() %}[{{ caller(7) }}]{% endmacro %}"
+        "{% for n in range(2) %}{{ f(n) }}{{ f(n, 3, 4) }}{{ f(obj=n, context=5, x=6) }}{{ dict(obj=n, context=1) }}"
+        "{% call(m) g() %}{{ m + n }}{% endcall %}{% endfor %}"
+        "{% block b %}{% autoescape true %}{{ f('<') }}{% endautoescape %}{{ 'a b'.split() }}{% endblock %}"
+    )
+    assert render(template) == jinja2.Template(template).render()
+
+
 def test_limits_grow_with_the_conversation():
     content = "é" * 3_000_000
     assert Sandbox().render("{{ messages[0] }}", {"messages": [content]}) == content
@@ -59,6 +71,8 @@ def test_limits_grow_with_the_conversation():
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "Recursion"),
         ("{{ messages.__class__.__name__ }}", "Security"),
         ("{{ messages.pop() }}", "Security"),
+        ("{% macro f(list) %}{{ list.pop() }}{% endmacro %}{{ f(messages) }}", "Security"),
+        ("{% macro f() %}{% endmacro %}{{ f._func() }}", "Security"),
         ("{% if %}", "Syntax"),
         ("{{ '\\ud800' }}", "Unicode"),
     ],

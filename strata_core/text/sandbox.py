@@ -8,6 +8,7 @@ Requests are pickled. Replies are not trusted, so each is a line of JSON with it
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import pickle
@@ -25,6 +26,7 @@ PROCESSOR_SECONDS = 4  # The slowest real templates need about a second.
 MAX_EXTRA_SECONDS = 26  # for a long conversation, since some templates take time quadratic in its messages
 GRAMMAR_SECONDS = 4  # Hundreds of strict tools need about a second.
 WAIT_SECONDS = 120  # A backstop: the limit that counts is processor time, so that a busy machine fails no template.
+_PIPE_BYTES = 1 << 19  # A long conversation then passes in one piece, and not in turns of 64 KiB.
 
 
 class Sandbox:
@@ -80,6 +82,9 @@ class _Process:
         except OSError as error:
             raise StrataError(f"cannot start a process for the chat template: {error}") from None
         self.end = weakref.finalize(self, _end, self._child)
+        with contextlib.suppress(OSError):  # The system may limit the size.
+            for stream in filter(None, (self._child.stdin, self._child.stdout)):
+                fcntl.fcntl(stream, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
     def is_running(self) -> bool:
         return self._child.poll() is None

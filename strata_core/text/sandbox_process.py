@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 from jinja2 import Template, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace, missing
 
@@ -69,6 +69,13 @@ class Environment(ImmutableSandboxedEnvironment):
             return self.undefined(obj=obj, name=attribute) if value is missing else value
         return super().getattr(obj, attribute)
 
+    def call(
+        self, context: Context, obj: Any, /, *args: Any, _loop_vars: Any = None, _block_vars: Any = None, **kwargs: Any
+    ) -> Any:
+        if type(obj) is Macro:  # the template's own code, which this sandbox runs too
+            return obj(context.eval_ctx, *args, **kwargs)
+        return super().call(context, obj, *args, _loop_vars=_loop_vars, _block_vars=_block_vars, **kwargs)
+
 
 @functools.lru_cache(maxsize=1)
 def compiled(source: str) -> Template:
@@ -78,14 +85,14 @@ def compiled(source: str) -> Template:
     return jinja.from_string(source)
 
 
-def render(source: str, variables: dict[str, Any], characters: int) -> str:
-    pieces, prompt = compiled(source).generate(variables), ""
+def render(source: str, variables: dict[str, Any], characters: int) -> bytes:
+    """Returns the prompt in UTF-8, and so fails if the template writes a lone surrogate, which no tokenizer takes."""
+    pieces, parts, length = compiled(source).generate(variables), [], 0
     while some := list(itertools.islice(pieces, 1024)):
-        prompt += "".join(some)
-        if len(prompt) > characters:
+        if (length := length + sum(map(len, some))) > characters:
             raise OverflowError(f"the output passed {characters} characters")
-    prompt.encode()  # A template can write a lone surrogate, which no tokenizer takes.
-    return prompt
+        parts.append(b"".join(map(str.encode, some)))  # Most pieces are ASCII, and encoding those is only a copy.
+    return b"".join(parts)
 
 
 def try_grammar(lark: str) -> str:
@@ -107,8 +114,8 @@ def limit(kind: int, most: int) -> Iterator[None]:
         resource.setrlimit(kind, (soft, hard))
 
 
-def answer(request: dict[str, Any]) -> dict[str, str]:
-    mapped_bytes = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+def answer(request: dict[str, Any]) -> dict[str, str | bytes]:
+    mapped_bytes = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
     try:
         with (
             limit(resource.RLIMIT_AS, mapped_bytes + request["memory_bytes"]),
@@ -129,7 +136,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGXCPU])
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]  # which ends when the parent does
         kind, text = answer(pickle.load(sys.stdin.buffer)).popitem()
-        data = text.encode(errors="backslashreplace")
+        data = text if isinstance(text, bytes) else text.encode(errors="backslashreplace")
         sys.stdout.buffer.write(json.dumps({kind: len(data)}).encode() + b"\n" + data)
         sys.stdout.buffer.flush()
 
