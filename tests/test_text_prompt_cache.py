@@ -1,6 +1,7 @@
 """A template that has seen earlier prompts gives the ids that a new one gives."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -37,6 +38,17 @@ def test_conversations_that_grow_and_are_edited(family):
         fresh._prompts = PromptCache(tokenizer, fresh._markers)
         fresh._plain_messages, fresh._plain_tools = Recent(0), Recent(0)
         assert used.prompt(conversation, tokenizer.size).ids == fresh.prompt(conversation, tokenizer.size).ids
+
+
+def test_a_tool_that_changes_is_rendered_and_compiled_again():
+    used, tokenizer = scripted_template("qwen3")
+    tools = [Tool("f", "F", {"properties": {"a": {"const": value}}}, True) for value in (1, True, 1.0)]
+    tools += [replace(tools[0], name="g"), replace(tools[0], description="G"), replace(tools[0], strict=False)]
+    conversations = [Conversation([Message("user", "Hi")], [tool], "required") for tool in tools]
+    prompts = [used.prompt(conversation, tokenizer.size) for conversation in conversations]
+    assert len({tuple(prompt.ids) for prompt in prompts}) == len(tools) - 1  # a template does not show `strict`
+    assert len({id(prompt._matcher) for prompt in prompts}) == len(tools)
+    assert used.prompt(conversations[-1], tokenizer.size)._matcher is prompts[-1]._matcher
 
 
 def test_a_turn_tokenizes_only_what_is_new(monkeypatch):

@@ -22,6 +22,7 @@ from strata_core.util.errors import InputError, StrataError
 from strata_core.util.files import read_text
 
 KEY_VARIABLE = "STRATA_API_KEY"
+_YOUNG_OBJECTS = 5000  # A long chat's request has thousands, which Python's 700 would have the collector walk in vain.
 
 
 def _origin(text: str) -> str:
@@ -165,6 +166,7 @@ def execute(arguments: Namespace) -> None:
             app = build_app(worker, name, access, defaults)
             server = Server(worker, app, lambda: _announce(name, base_url(listener)))
             gc.freeze()  # or a full collection would walk the vocabulary in the middle of some request
+            gc.set_threshold(_YOUNG_OBJECTS)
             server.run([listener])
     if server.was_interrupted:
         raise KeyboardInterrupt

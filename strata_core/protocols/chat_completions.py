@@ -87,8 +87,10 @@ class _Tool(Fields):
     function: _Function
 
     def tool(self) -> Tool:
-        tool = Tool(self.function.name, self.function.description, strict=self.function.strict)
-        return replace(tool, parameters=self.function.parameters) if self.function.parameters else tool
+        function = self.function
+        if function.parameters:
+            return Tool(function.name, function.description, function.parameters, function.strict)
+        return Tool(function.name, function.description, strict=function.strict)
 
 
 class _AllowedTools(Fields):

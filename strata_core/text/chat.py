@@ -94,25 +94,26 @@ class ChatTemplate:
         self._controls = Spellings(tokenizer, tokenizer.control_ids)
         self._markers = Spellings(tokenizer, tokenizer.marker_ids)
         self._reasoning_keys = [key for key in REASONING_KEYS if re.search(rf"[.'\"]{key}\b", self._source)]
+        self._lists_tools = bool(re.search(r"\btools\b", self._source))
         self._prompts = PromptCache(tokenizer, self._markers)
         self._plain_messages, self._plain_tools = (Recent[object, Json](RECENT_CHARACTERS) for _ in range(2))
-        self._matchers = Recent[str, Any](RECENT_GRAMMARS)
+        self._matchers = Recent[object, Any](RECENT_GRAMMARS)
         self._probed: dict[str, bool] = {}
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
 
     def prompt(self, conversation: Conversation, vocabulary: int) -> ChatPrompt:
         """Checks and renders a conversation, and compiles any grammar. `vocabulary` is the width of the logits."""
-        check_conversation(conversation)
+        definitions = check_conversation(conversation)
         if conversation.tools and not self.format.has_tools:
             raise ParameterError("the chat template has no known way to write tool calls; leave out tools", "tools")
-        ids, spec = self._render(conversation)
+        ids, spec = self._render(conversation, definitions)
         has_reasoning = self.format.has_reasoning(self._source) or spec.stage == "reasoning"
         if not (has_reasoning or spec.allows_prose):  # A grammar should not offer it a way out of the answer.
             spec = replace(spec, stage="answer")
         matcher = None
         if needs_grammar(conversation, spec):
-            matcher = self._matcher(spec)
+            matcher = self._matcher(spec, definitions)
         # Some templates have no switch for reasoning, and some models reason in spite of one.
         budget = 0 if conversation.reasoning_effort == "none" and has_reasoning else conversation.reasoning_budget
         budget = None if spec.stage == "answer" else budget
@@ -122,22 +123,21 @@ class ChatTemplate:
         """Ends the template's process now, and not when this object is freed. A later prompt starts another."""
         self._sandbox.close()
 
-    def _render(self, conversation: Conversation) -> tuple[list[int], ReplySpec]:
+    def _render(self, conversation: Conversation, definitions: Mapping[str, str]) -> tuple[list[int], ReplySpec]:
         messages, continued = list(conversation.messages), Message("assistant")
         if conversation.continues_final_message:
             continued = self.format.split_reasoning(messages.pop())
             if not (messages or continued.content):
                 raise ParameterError("there is no message to reply to", "messages")
         messages = self._arranged([*messages, continued] if continued.content else messages)
-        tools = [json.dumps(history.tool_json(self.format.declared(tool))) for tool in conversation.tools]
-        variables = self._variables(conversation)
+        tools, variables = conversation.tools, self._variables(conversation)
         texts = (text for message in [*messages, continued] for text in message.texts())
-        escaper = Escaper(itertools.chain(texts, tools, [json.dumps(variables), self._source]))
+        escaper = Escaper(itertools.chain(texts, map(self._declaration, tools), [json.dumps(variables), self._source]))
         escaped = {name: escaper.escape(value, self._markers) for name, value in variables.items()}
-        escaped["tools"] = [self._escaped_tool(tool, escaper) for tool in tools] or None
+        escaped["tools"] = [self._escaped_tool(tool, definitions[tool.name], escaper) for tool in tools] or None
         escaped["messages"] = [self._escaped_message(message, escaper) for message in messages]
-        if conversation.tools and not re.search(r"\btools\b", self._source):
-            self._introduce(conversation.tools, escaped["messages"], escaper)
+        if tools and not self._lists_tools:
+            self._introduce(tools, escaped["messages"], escaper)
         try:
             text = self._through_answer(escaped, escaper) if continued.content else self._run(escaped)
         except ModelFileError as error:
@@ -176,11 +176,14 @@ class ChatTemplate:
         # Through JSON, a caller's own subclasses become types that the template's process can unpickle.
         return variables | dict(json.loads(json.dumps(dict(conversation.template_variables))))
 
-    def _escaped_tool(self, text: str, escaper: Escaper) -> Json:
-        if not (escaped := self._plain_tools.get(text)):
-            plain = json.loads(text)
+    def _declaration(self, tool: Tool) -> str:
+        return json.dumps(history.tool_json(self.format.declared(tool)))
+
+    def _escaped_tool(self, tool: Tool, definition: str, escaper: Escaper) -> Json:
+        if not (escaped := self._plain_tools.get(key := (tool.name, definition))):
+            plain = json.loads(text := self._declaration(tool))
             if (escaped := escaper.escape(plain, self._markers)) == plain:
-                self._plain_tools.put(text, plain, len(text))
+                self._plain_tools.put(key, plain, max(len(text), len(definition)))
         return escaped
 
     def _escaped_message(self, message: Message, escaper: Escaper) -> Json:
@@ -234,9 +237,10 @@ class ChatTemplate:
                 self._probed[kind] = False
         return self._probed[kind]
 
-    def _matcher(self, spec: ReplySpec) -> Any:
+    def _matcher(self, spec: ReplySpec, definitions: Mapping[str, str]) -> Any:
         """Compiles a reply's grammar, unless that was done lately: an agent sends the same tools at every turn."""
-        key = json.dumps(spec, default=vars)
+        tools = [(name, tool.strict, definitions[name]) for name, tool in spec.tools.items()]
+        key = json.dumps(replace(spec, tools={}), default=vars), *tools
         if not (matcher := self._matchers.get(key)):
             matcher = compile_reply(self._grammar_compiler(), self.format, self._tokenizer.control_ids, spec)
             self._matchers.put(key, matcher, 1)

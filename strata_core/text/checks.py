@@ -18,13 +18,13 @@ RESERVED_VARIABLES = frozenset(
 )
 
 
-def check_conversation(conversation: Conversation) -> None:
+def check_conversation(conversation: Conversation) -> dict[str, str]:
+    """Returns the JSON of each tool's description and schema, by its name. That tells whether a tool has changed."""
     _check_messages(conversation.messages, conversation.continues_final_message)
-    _check_tools(conversation.tools)
-    names, allowed = {tool.name for tool in conversation.tools}, conversation.allowed_tools
-    if unknown := [name for name in allowed or () if name not in names]:
+    definitions, allowed = _check_tools(conversation.tools), conversation.allowed_tools
+    if unknown := [name for name in allowed or () if name not in definitions]:
         raise ParameterError(f"tool_choice names {quoted(unknown[0])}, which is not among the tools", "tool_choice")
-    if conversation.tool_choice == "required" and not (names if allowed is None else allowed):
+    if conversation.tool_choice == "required" and not (definitions if allowed is None else allowed):
         raise ParameterError("tool_choice requires a call, but there is no tool to call", "tool_choice")
     if conversation.json_schema is not None:
         _check_schema(conversation.json_schema, "the reply's schema", "response_format")
@@ -34,6 +34,7 @@ def check_conversation(conversation: Conversation) -> None:
     _json(dict(conversation.template_variables), "chat_template_kwargs", "chat_template_kwargs")
     if reserved := RESERVED_VARIABLES.intersection(conversation.template_variables):
         raise ParameterError(f"chat_template_kwargs may not set {min(reserved)!r}", "chat_template_kwargs")
+    return definitions
 
 
 def _check_messages(messages: Sequence[Message], continues: bool) -> None:
@@ -42,44 +43,44 @@ def _check_messages(messages: Sequence[Message], continues: bool) -> None:
     for index, message in enumerate(messages):
         if len(message.tool_calls) > MAX_CALLS:
             raise ParameterError(f"message {index} passes the limit of {MAX_CALLS:,} tool calls", "messages")
-        texts = [message.role, message.content, message.reasoning, message.name, message.tool_call_id]
-        texts += [text for call in message.tool_calls for text in (call.name, call.arguments, call.id)]
         try:
-            "".join(texts).encode()
+            "".join(message.texts()).encode()
         except (TypeError, UnicodeEncodeError):
             raise ParameterError(f"message {index} must hold only strings of valid Unicode", "messages") from None
-        if any(len(call.name) > MAX_NAME_CHARACTERS for call in message.tool_calls):
-            problem = f"calls a tool whose name passes the limit of {MAX_NAME_CHARACTERS:,} characters"
-            raise ParameterError(f"message {index} {problem}", "messages")
+        for call in message.tool_calls:
+            if len(call.name) > MAX_NAME_CHARACTERS:
+                problem = f"calls a tool whose name passes the limit of {MAX_NAME_CHARACTERS:,} characters"
+                raise ParameterError(f"message {index} {problem}", "messages")
     if continues and (messages[-1].role != "assistant" or messages[-1].tool_calls):
         raise ParameterError("only an assistant's message with no tool calls can be continued", "messages")
 
 
-def _check_tools(tools: Sequence[Tool]) -> None:
+def _check_tools(tools: Sequence[Tool]) -> dict[str, str]:
     if len(tools) > MAX_TOOLS:
         raise ParameterError(f"there may be at most {MAX_TOOLS:,} tools, not {len(tools):,}", "tools")
-    names, characters = set(), 0
+    definitions, characters = dict[str, str](), 0
     for tool in tools:
         if not TOOL_NAME.fullmatch(tool.name):
             raise ParameterError(
                 f"a tool's name must be 1 to 256 letters, digits or _.:/-, not {quoted(tool.name)}", "tools"
             )
-        if tool.name in names:
+        if tool.name in definitions:
             raise ParameterError(f"two tools are named {tool.name!r}", "tools")
-        names.add(tool.name)
-        characters += len(_json(tool.description, f"the description of {tool.name!r}", "tools"))
-        characters += _check_schema(tool.parameters, f"the schema of {tool.name!r}", "tools")
+        description = _json(tool.description, f"the description of {tool.name!r}", "tools")
+        definitions[tool.name] = description + _check_schema(tool.parameters, f"the schema of {tool.name!r}", "tools")
+        characters += len(definitions[tool.name])
         if characters > MAX_TOOLS_CHARACTERS:
             raise ParameterError(f"the tools pass the limit of {MAX_TOOLS_CHARACTERS:,} characters", "tools")
+    return definitions
 
 
-def _check_schema(schema: object, what: str, param: str) -> int:
-    """Returns the schema's length as JSON."""
+def _check_schema(schema: object, what: str, param: str) -> str:
+    """Returns the schema as JSON."""
     if not isinstance(schema, dict):
         raise ParameterError(f"{what} must be an object", param)
-    if (characters := len(_json(schema, what, param))) > MAX_SCHEMA_CHARACTERS:
+    if len(text := _json(schema, what, param)) > MAX_SCHEMA_CHARACTERS:
         raise ParameterError(f"{what} passes the limit of {MAX_SCHEMA_CHARACTERS:,} characters", param)
-    return characters
+    return text
 
 
 def _json(value: object, what: str, param: str) -> str:

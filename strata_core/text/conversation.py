@@ -50,8 +50,10 @@ class Message:
         object.__setattr__(self, "tool_calls", tuple(self.tool_calls))  # so that it can be a cache's key
 
     def texts(self) -> list[str]:
-        calls = [text for call in self.tool_calls for text in (call.name, call.arguments, call.id)]
-        return [self.role, self.content, self.reasoning, self.name, self.tool_call_id, *calls]
+        texts = [self.role, self.content, self.reasoning, self.name, self.tool_call_id]
+        for call in self.tool_calls:
+            texts += call.name, call.arguments, call.id
+        return texts
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,11 @@ def with_results_in_order(messages: Sequence[Message]) -> list[Message]:
         calls = ordered[-1].tool_calls
         ranks = {call.id: rank for rank, call in enumerate(calls) if call.id}
         for result in sorted(run, key=lambda result: ranks.get(result.tool_call_id, len(calls))):
-            rank = ranks.get(result.tool_call_id)
-            ordered.append(result if rank is None else replace(result, name=result.name or calls[rank].name))
+            name = result.name or (calls[ranks[result.tool_call_id]].name if result.tool_call_id in ranks else "")
+            # `replace` takes twice as long, and an agent's history has hundreds of these.
+            ordered.append(
+                Message("tool", result.content, result.reasoning, result.tool_calls, result.tool_call_id, name)
+            )
     return ordered
 
 

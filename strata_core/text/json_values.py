@@ -9,6 +9,8 @@ MAX_DEPTH = 64  # of any JSON value in a conversation
 MAX_NAME_CHARACTERS = 1024  # of the tool that a call names, which a model may have made up
 
 _DECODER = json.JSONDecoder(strict=False)  # Models write line breaks inside strings.
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
+_CONTAINERS = dict, list, tuple
 
 
 def read_json(text: str, start: int) -> tuple[Any, int]:
@@ -30,15 +32,20 @@ def parse_json(text: str) -> Any:
 
 def json_text(value: Any) -> str:
     """Returns a value as JSON, if any client could read it: it has no NaN, no lone surrogate and no deep nesting."""
-    level = [value]
+    level = {id(value): value} if isinstance(value, _CONTAINERS) and value else {}  # the containers that hold anything
     for _ in range(MAX_DEPTH):
-        containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
-        if not (level := [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]):
+        if not level:
             break
+        level = {
+            id(item): item
+            for each in level.values()
+            for item in (each.values() if isinstance(each, dict) else each)
+            if isinstance(item, _CONTAINERS) and item
+        }
     else:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text = _ENCODER.encode(value)
         text.encode()
     except TypeError as error:
         raise ValueError(str(error)) from None

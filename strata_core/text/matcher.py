@@ -71,10 +71,9 @@ def _compile(trie: Any, sandbox: Sandbox, lark: str, prefill: str) -> Any:
     matcher = llguidance.LLMatcher(trie, lark, log_level=0, limits=limits)
     if prefill:
         matcher.consume_tokens(trie.tokenize_str(prefill))
-    trial = matcher.deep_copy()
-    trial.compute_bitmask()  # Some faults show only now.
-    if trial.is_error():
-        raise ValueError(_cause(trial))
+    matcher.compute_bitmask()  # Some faults show only now. It keeps the work, so each copy has its first mask at once.
+    if matcher.is_error():
+        raise ValueError(_cause(matcher))
     return matcher
 
 

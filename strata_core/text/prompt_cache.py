@@ -2,7 +2,7 @@
 
 import bisect
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from strata_core.text.escaping import Escaper, Spellings
@@ -23,7 +23,7 @@ class _Prompt(NamedTuple):
     text: str
     stand_ins: Mapping[str, str]
     ids: list[int]
-    cuts: Sequence[_Cut]
+    cuts: list[_Cut]
 
 
 _NOTHING = _Prompt("", {}, [], [_Cut(0, 0)])
@@ -40,9 +40,10 @@ class PromptCache:
     def encode(self, text: str, escaper: Escaper) -> list[int]:
         """Returns ids that the caller must not change. Prompts share their int objects, so they compare quickly."""
         alike = (prompt for prompt in self._prompts if prompt.stand_ins == escaper.stand_ins)
-        matches = ((prompt, prompt.cuts[: self._shared_cuts(prompt, text)]) for prompt in (_NOTHING, *alike))
-        earlier, shared = max(matches, key=lambda match: match[1][-1])
-        position, ids, cuts = shared[-1].characters, earlier.ids[: shared[-1].tokens], list(shared)
+        matches = ((prompt, self._shared_cuts(prompt, text)) for prompt in (_NOTHING, *alike))
+        earlier, shared = max(matches, key=lambda match: match[0].cuts[match[1] - 1])
+        cuts = earlier.cuts[:shared]
+        position, ids = cuts[-1].characters, earlier.ids[: cuts[-1].tokens]
 
         runs, spellings = self._markers.split(text[position:])
         *encoded, last = self._tokenizer.encode_plain([escaper.restore(run) for run in runs])
@@ -51,16 +52,21 @@ class PromptCache:
             position += len(run) + len(spelling)
             cuts.append(_Cut(position, len(ids)))
         ids.extend(last)
-        is_next_turn = len(earlier.cuts) - len(shared) <= _REWRITTEN_CUTS
+        is_next_turn = len(earlier.cuts) - shared <= _REWRITTEN_CUTS
         self._keep(_Prompt(text, dict(escaper.stand_ins), ids, cuts), earlier if is_next_turn else None)
         return ids
 
     def _shared_cuts(self, prompt: _Prompt, text: str) -> int:
         """Counts the cuts that `text` has too. What follows must agree as well, or a marker might be a longer one."""
+        agreed = 0  # characters, which the search need not compare again
 
         def differs(cut: _Cut) -> bool:
+            nonlocal agreed
             end = cut.characters + self._markers.longest
-            return end > len(prompt.text) or not text.startswith(prompt.text[:end])
+            if end > len(prompt.text) or not text.startswith(prompt.text[agreed:end], agreed):
+                return True
+            agreed = end
+            return False
 
         return bisect.bisect_left(prompt.cuts, True, lo=1, key=differs)
 
