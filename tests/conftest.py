@@ -5,10 +5,12 @@ is a sub-group width: "cpu sycl:16 sycl:32". The marks let .ci/run divide a slow
 """
 
 import os
+import re
 from functools import cache
 
 import pytest
 
+from strata_core.cli.main import main
 from strata_core.engine.draft_policy import DraftPolicy
 from strata_core.engine.drafters import MAX_DRAFT_TOKENS
 from strata_core.ops import Gemm
@@ -118,3 +120,30 @@ def settings(monkeypatch):
             monkeypatch.setenv(f"STRATA_{name}", str(value))
 
     return apply
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `strata`, checks its exit status, and returns what it printed."""
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        returned, captured = main(list(map(str, words))), capsys.readouterr()
+        assert returned == status, captured.err
+        return captured
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs `strata`, which must fail with one line and nothing else, and returns that line."""
+
+    def run(*words):
+        capsys.readouterr()
+        assert main(list(map(str, words))) in (1, 2)
+        out, err = capsys.readouterr()
+        assert out == "" and re.fullmatch(r"strata: error: .+\n", err), err
+        return err
+
+    return run

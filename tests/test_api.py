@@ -153,6 +153,7 @@ def test_bad_token_ids(model, ids, message):
         ({"prompt": b"bytes"}, "must hold integers"),
         ({"prompt": "\ud800"}, "not valid Unicode"),
         ({"prompt": [1], "chat": True}, "as text"),
+        ({"prompt": [{"role": "user", "content": "Hi"}]}, "messages to chat"),
         ({"max_tokens": -1}, "max_tokens must be"),
         ({"max_tokens": 17}, "overflow the context"),
         ({"temperature": float("nan")}, "temperature must be"),

@@ -24,7 +24,7 @@ from strata_core.settings.resolve import resolve
 from strata_core.util.errors import BackendError
 from support.gguf_files import Blocks
 from support.reference_model import reference_logits, softmax
-from support.tiny_models import write_experts, write_model
+from support.tiny_models import write_dense_model, write_experts, write_model
 
 CPU = ("--backend", "cpu")
 GREEDY = (*CPU, "--temperature", 0, "-n", 12)
@@ -45,31 +45,8 @@ def bare_model(tmp_path_factory):
 
 
 @pytest.fixture
-def command(capsys):
-    def run(*words, status=0):
-        capsys.readouterr()
-        returned, captured = main(list(map(str, words))), capsys.readouterr()
-        assert returned == status, captured.err
-        return captured
-
-    return run
-
-
-@pytest.fixture
 def report(command):
     return lambda *words: json.loads(command(*words, "--json").out)
-
-
-@pytest.fixture
-def refusal(capsys):
-    def run(*words):
-        capsys.readouterr()
-        assert main(list(map(str, words))) in (1, 2)
-        out, err = capsys.readouterr()
-        assert out == "" and re.fullmatch(r"strata: error: .+\n", err), err
-        return err
-
-    return run
 
 
 @pytest.fixture
@@ -138,7 +115,8 @@ def test_a_model_with_no_vocabulary_takes_and_prints_ids(command, refusal, bare_
     with strata.load(bare_model, "cpu") as loaded:
         for _ in range(12):
             ids.append(int(loaded.logits(ids)[-1].argmax()))
-    assert command("run", bare_model, "--ids", "1, 2,3", *GREEDY).out == ",".join(map(str, ids[3:])) + "\n"
+    for given in "1, 2,3", "[1, 2, 3]":
+        assert command("run", bare_model, "--ids", given, *GREEDY).out == ",".join(map(str, ids[3:])) + "\n"
     assert "pass token ids" in refusal("run", bare_model, "-p", "Hi", *CPU)
 
 
@@ -225,7 +203,7 @@ def test_the_systems_errors_are_one_line(refusal, monkeypatch, error):
     def fail(_):
         raise error
 
-    monkeypatch.setattr("strata_core.cli.inspect.ModelFile", fail)
+    monkeypatch.setattr("strata_core.cli.inspect.open_model", fail)
     assert re.search("memory|denied", refusal("inspect", "model.gguf"))
 
 
@@ -301,6 +279,12 @@ def test_perplexity_matches_the_reference(report, tmp_path, chunk, chunks, adds_
     assert found["perplexity"] == pytest.approx(math.exp(np.mean(losses)), rel=2e-3)
 
 
+def test_perplexity_reads_stdin(report, model, tmp_path, monkeypatch):
+    (tmp_path / "text").write_text("Some text to score")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Some text to score")))
+    assert report("perplexity", model, *CPU, "-f", "-") == report("perplexity", model, *CPU, "-f", tmp_path / "text")
+
+
 def test_perplexity_needs_a_text_and_a_sound_model(command, refusal, model, tmp_path):
     (tmp_path / "text").write_text("A")
     assert "too short" in refusal("perplexity", model, *CPU, "-f", tmp_path / "text")
@@ -331,6 +315,9 @@ def test_convert_names_its_output_and_leaves_a_hub_id_as_text(command, monkeypat
 def test_convert_refuses_what_it_cannot_read_or_write(refusal, tmp_path):
     assert "config.json" in refusal("convert", tmp_path, tmp_path / "out.gguf")
     assert "invalid choice: 'Q4_K'" in refusal("convert", tmp_path, "--type", "Q4_K")
+    assert "llama-quantize" in refusal("convert", tmp_path / "in.gguf", tmp_path / "out.gguf")
+    (tmp_path / "config.json").write_text("{}")
+    assert "names no architecture" in refusal("convert", tmp_path, tmp_path / "out.gguf")
 
 
 def test_build_compiles_a_models_types_once(report, refusal, model, monkeypatch):
@@ -398,7 +385,51 @@ def test_llama_cpps_short_flags(command, model, monkeypatch):
     assert short.out == usual and "a context of up to 64 tokens" in short.err
     assert resolve("cpu", "cpu").integer("THREADS") == 1
     assert "up to 32,768 tokens" in command("run", "-c", 0, "-m", model, "--ids", 1, *GREEDY).err
-    assert "named twice" in command("run", model, "-m", model, status=2).err
+    assert "named twice, as 'a' and 'b'" in command("run", "a", "-m", "b", status=2).err
+    assert "window4" in command("bench", "-m", model, "-t", 1, *CPU, "--decode-steps", 8, "--workloads", "window4").out
+    assert "up to 4,096 tokens" in command("inspect", model, "--vram", "1GiB", "-c", 4096).out
+
+
+def test_inspect_calls_the_prompt_headroom_by_one_name(command, model):
+    out = command("inspect", model, "--vram", "1GiB").out
+    assert re.search(r"([\d.]+ \w+) of prompt headroom.*\s\1  prompt headroom\n", out, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("run -m m.gguf -ngl 99", "no -ngl: leave it out"),
+        ("run -m m.gguf --n-cpu-moe 30", "no --n-cpu-moe: leave it out"),
+        ("run m.gguf -fa on", "no -fa: leave it out"),
+        ("run -hf owner/repo", "no -hf: give just owner/repo:QUANT"),
+        ("run -hff m.gguf", "no -hff (see"),
+        ("run m.gguf --temp=0", "no --temp: use --temperature"),
+        ("run m.gguf -ctk q8_0", "no -ctk: use --kv int8"),
+        ("run m.gguf -md d.gguf", "no -md: use --draft-model"),
+        ("run m.gguf -mm p.gguf", "no -mm (see"),
+        ("run -m m.gguf --mirostat 2", "no --mirostat (see `strata run --help`)"),
+        ("run m.gguf --cache-ram 1", "no --cache-ram (see"),
+        ("serve m.gguf --cache-ram 1", "no --cache-ram: use --conversation-cache"),
+        ("serve m.gguf -n 4", "no -n (see"),  # argparse would take it for -np
+        ("inspect -m m.gguf", "no -m: give just the model's path"),
+        ("run m.gguf Why?", "Why?; a prompt goes after -p"),
+        ("bench", "give the MODEL"),
+    ],
+)
+def test_a_flag_that_the_command_lacks_is_named(refusal, line, cause):
+    assert cause in refusal(*line.split())
+
+
+def test_a_value_is_not_taken_for_a_flag(command, refusal, model):
+    for apart, attached in (("-n", 3), ("-n3",)), (("-p", "hi"), ("-phi",)), (("-p", "-s=1 ?"), ("--prompt=-s=1 ?",)):
+        words = "run", model, *GREEDY, "-p", "Hi"
+        assert command(*words, *apart).out == command(*words, *attached).out
+    assert "'-ngl' does not exist" in refusal("inspect", "--", "-ngl")
+
+
+def test_bench_gives_a_dense_model_no_hit_rate(command, tmp_path):
+    words = "bench", write_dense_model(tmp_path / "dense.gguf"), *CPU, "--decode-steps", 8, "--workloads", "window4"
+    assert "no experts" in command(*words).out
 
 
 def test_a_cache_of_nearly_every_expert_is_not_said_to_miss_often(command, model):

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, file_download
 
+import strata_core as strata
 from strata_core.util.errors import StrataError
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.hub import resolve_model
-from support.tiny_models import write_experts
+from support.tiny_models import write_experts, write_model
 
 NAMES = ["m-BF16", "m-F16", "m-IQ4_K_M", "m-UD-Q4_K_M", "m-q4_k_m", "m-UD-Q2_K_XL", "m.Q8_0", "mmproj-Q5_0"]
 
@@ -163,3 +164,20 @@ def test_a_path_wins_and_a_mistyped_one_asks_no_hub(hub):
     for name in ("owner/rpeo", "modles/m.gguf", "./modles/m", "modles/m/", "a/b/c", "~/no-such-model", "m"):
         assert "does not exist" in refusal(name)
     assert "empty" in refusal("") and not hub.asked
+
+
+def test_a_web_address_is_told_how_to_name_the_model(hub):
+    for name in ("https://huggingface.co/owner/repo/resolve/main/m.gguf", "hf.co/owner/repo:Q8_0"):
+        assert f"{name!r} is a web address" in refusal(name)
+    assert not hub.asked
+
+
+def test_the_library_takes_a_name_on_the_hub_unless_it_is_a_path_object(hub, tmp_path):
+    hub.files = {"m-Q8_0.gguf": write_model(tmp_path / "local.gguf").read_bytes()}
+    with pytest.raises(StrataError, match="does not exist"):
+        strata.load(Path("owner/repo:Q8_0"), "cpu")
+    assert not hub.asked
+    with strata.load("owner/repo:Q8_0", "cpu") as fetched, strata.load("local.gguf", "cpu") as local:
+        assert (fetched.logits([1, 2]) == local.logits([1, 2])).all()
+    with strata.open_experts("owner/repo", "cpu") as experts:
+        assert experts.num_experts == 16

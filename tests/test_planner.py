@@ -14,7 +14,7 @@ from strata_core.engine.request import parse_request
 from strata_core.runtime import host_memory
 from strata_core.util.errors import InputError
 from strata_core.util.sizes import MIB
-from support.tiny_models import write_experts, write_model
+from support.tiny_models import write_dense_model, write_experts, write_model
 
 EXPERTS, EXPERT_BYTES = 4 * 64, 3 * 256 * 272  # 51 MiB in all
 
@@ -135,12 +135,7 @@ def test_keys_and_values_count_against_ram_that_is_shared(plan, machine):
 
 
 def test_a_dense_model_beyond_the_ram_is_read_in_place_and_not_copied_from_the_disk(plan, tmp_path):
-    shapes = {"gate": (8192, 256), "up": (8192, 256), "down": (256, 8192)}
-    tensors = {f"blk.0.ffn_{name}.weight": np.zeros(shape, np.float32) for name, shape in shapes.items()}
-    of_qwen = "attn_q_norm", "attn_k_norm", "ffn_gate_inp", *(f"ffn_{name}_exps" for name in shapes)
-    tensors |= dict.fromkeys(f"blk.0.{name}.weight" for name in of_qwen)
-    keys = {"llama.expert_count": None, "llama.expert_used_count": None, "llama.feed_forward_length": 8192}
-    path = write_model(tmp_path / "dense.gguf", "llama", layers=1, metadata=keys, extra_tensors=tensors)  # 24 MiB
+    path = write_dense_model(tmp_path / "dense.gguf", width=8192)  # 24 MiB
     assert plan("--ram", "16MiB", path=path)["device_bytes"]["dense weights"] < MIB
 
 

@@ -18,7 +18,7 @@ from strata_core.runtime.registry import open_backend
 from strata_core.util.checks import check_shape, checked_integer
 from strata_core.util.errors import InputError
 from strata_core.weights.experts import ExpertSet, find_experts
-from strata_core.weights.gguf_file import ModelFile
+from strata_core.weights.hub import open_model
 from strata_core.weights.shards import FileWatch
 
 _NO_HISTORY = History()
@@ -117,7 +117,7 @@ def open_experts(
 ) -> Experts:
     """Open the routed experts of a GGUF file of any architecture. The options are those of `load`."""
     request = parse_request(expert_cache, prefill, ssd_streaming, host_cache)
-    with ModelFile(path) as file:
+    with open_model(path) as file:
         experts = find_experts(file)
     history = open_history(file, experts, warm_from, expert_profile)
     opened = Experts(open_backend(backend, device), experts, request, history)

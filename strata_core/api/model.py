@@ -21,7 +21,7 @@ from strata_core.models.architectures import chosen_draft, read_network
 from strata_core.runtime.registry import open_backends
 from strata_core.text.conversation import Json
 from strata_core.util.errors import InputError, quoted
-from strata_core.weights.gguf_file import ModelFile
+from strata_core.weights.hub import open_model
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -84,6 +84,8 @@ class Model:
         if isinstance(prompt, str):
             self._engine.tokenizer.refuse_far_too_long(prompt, self.max_context)
             prompt = self._engine.chat_ids(prompt) if chat else self.tokenize(prompt)
+        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            raise InputError("generate takes text or token ids: give a list of messages to chat()")
         elif chat:
             raise InputError("a chat needs its prompt as text, not as token ids")
         tokenizer, stops = self._engine.tokenizer, checked_stops(() if stop is None else stop, "stop")
@@ -146,7 +148,7 @@ def load(
     draft_model: PathName | None = None,
     kv: str = "f16",
 ) -> Model:
-    """Open a GGUF model by its file, any of its shards, or their folder.
+    """Open a GGUF model by its file, any of its shards, their folder, or "owner/repo:QUANT" on Hugging Face.
 
     `device` may be several, as [0, 1], "cuda:0,cpu:0" or "all", which then divide the layers between them.
     `expert_cache` and `host_cache` are "auto", a number of slots, a size such as "4GiB", or a share such as "25%".
@@ -163,7 +165,7 @@ def load(
     if not isinstance(draft, str) or draft not in DRAFTS:
         raise InputError(f"draft must be one of {', '.join(DRAFTS)}, not {quoted(draft)}")
     draft = chosen_draft(draft, draft_model)
-    with ModelFile(path) as file:
+    with open_model(path, with_mtp=draft == "mtp" and draft_model is None) as file:
         network, log = read_network(file, draft, draft_model), requested_log()
         history = open_history(file, network.profiled_experts, warm_from, expert_profile)
         *earlier, last = open_backends(backend, device)

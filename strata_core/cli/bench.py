@@ -6,7 +6,7 @@ A workload is one timed task on fixed token ids, such as decoding or reading a p
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from time import perf_counter
 
-from strata_core.cli import options
+from strata_core.cli import options, short_flags
 from strata_core.cli.loading import PendingModel, require_context
 from strata_core.cli.output import show, show_json, show_table
 from strata_core.cli.real_use import TRACE_STEPS, real_use_context, real_use_sequences
@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "\n".join([f"the set {title}:", *(f"  {name:14}{SUMMARIES[name]}" for name in names)])
         for title, names in SETS.items()
     )
-    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    short_flags.add_model(parser)
     parser.add_argument(
         "--workloads",
         type=options.listed,
@@ -40,6 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_loading(parser)
     parser.add_argument(
         "--max-context",
+        "-c",
         type=options.integer(1),
         metavar="N",
         help=f"tokens to make room for ({_CONTEXT}, or more if a workload of real_use needs it)",
@@ -58,6 +59,8 @@ def _require_real_use(pending: PendingModel, tokens: int, is_context_given: bool
 
 
 def execute(arguments: Namespace) -> None:
+    if arguments.model is None:
+        raise InputError("give the MODEL to time")
     names = chosen_workloads(arguments.workloads)
     real_use_tokens = real_use_context(names)
     max_context = arguments.max_context or max(_CONTEXT, real_use_tokens)
@@ -77,8 +80,9 @@ def execute(arguments: Namespace) -> None:
     if arguments.json:
         return show_json(report)
     show(f"{report['backend']} on {report['device']}, loaded in {report['load_s']:.1f} s")
+    hits = "{:.1%}" if pending.network.experts else "no experts"
     rows = [
-        (name, f"{result['value']:,.1f} {result['unit']}", f"{result['hit_rate']:.1%}", SUMMARIES[name])
+        (name, f"{result['value']:,.1f} {result['unit']}", hits.format(result["hit_rate"]), SUMMARIES[name])
         for name, result in report["workloads"].items()
     ]
     show_table([("workload", "result", "expert hits", "what was timed"), *rows])

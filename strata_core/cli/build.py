@@ -1,4 +1,4 @@
-"""Compile a backend now, so that its first use need not."""
+"""Compile a backend's kernels now, instead of at their first use."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -14,8 +14,7 @@ from strata_core.settings import tables
 from strata_core.settings.resolve import resolve
 from strata_core.util.errors import InputError
 from strata_core.weights.experts import find_experts
-from strata_core.weights.gguf_file import ModelFile
-from strata_core.weights.hub import resolve_model
+from strata_core.weights.hub import open_model
 from strata_core.weights.types import QuantType
 
 _USUAL_TYPES = ["F32", "Q8_0", "Q4_K", "Q6_K"]  # all that Q8_0 and Q4_K_M files need
@@ -36,7 +35,7 @@ def _types(arguments: Namespace) -> list[QuantType]:
     if arguments.model is None:
         return options.quant_types(arguments.types or _USUAL_TYPES)
     named = options.quant_types(arguments.types or [])
-    with ModelFile(resolve_model(arguments.model)) as file:
+    with open_model(arguments.model) as file:
         used = read_network(file).types if file.architecture in ARCHITECTURES else find_experts(file).types
     return list(dict.fromkeys([*used, *named]))
 

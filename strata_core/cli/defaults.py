@@ -1,4 +1,4 @@
-"""Show each tunable's value, where it came from, and the evidence for it."""
+"""Show each setting's value, where it came from, and the evidence for it."""
 
 from argparse import ArgumentParser, Namespace
 

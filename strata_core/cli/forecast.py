@@ -29,6 +29,13 @@ from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 
 _USUAL_GPU = "sm_89"
+# The JSON keeps the released keys, and the table uses the words of docs/memory.md.
+_LABELS = {
+    "work space": "prompt headroom",
+    "rotations": "RoPE's tables",
+    "cache records": "the expert cache's bookkeeping",
+    "tables on their way": "buffers for small copies",
+}
 
 
 def _size(text: str) -> int:
@@ -70,7 +77,7 @@ def forecast(file: ModelFile, arguments: Namespace, whole_model: bool) -> dict[s
     """Returns the memory plan from a dry run of `load` if `whole_model`, or else of `open_experts`."""
     architecture = arguments.arch or ("cpu" if arguments.vram is None else _USUAL_GPU)
     if arguments.arch and vendor_of(architecture) is None:
-        raise InputError(f"no table knows the architecture {architecture!r:.60}")
+        raise InputError(f"no table knows the architecture {architecture!r:.60}: give one like sm_89, gfx1100 or xe2")
     ram, request = available_bytes() if arguments.ram is None else arguments.ram, options.memory_request(arguments)
     with ExitStack() as stack:
         backends = [
@@ -122,4 +129,5 @@ def rows(plan: dict[str, Any]) -> Iterator[tuple[str, str]]:
         ("pinned in RAM", plan["pinned_bytes"]),
     ):
         yield label, format_size(sum(taken.values()))
-        yield from (("", f"{format_size(nbytes):>12}  {purpose}") for purpose, nbytes in taken.items())
+        for purpose, nbytes in taken.items():
+            yield "", f"{format_size(nbytes):>12}  {_LABELS.get(purpose, purpose)}"

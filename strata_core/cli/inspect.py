@@ -15,7 +15,7 @@ from strata_core.util.errors import StrataError
 from strata_core.util.sizes import format_size
 from strata_core.weights.experts import ExpertSet, find_experts
 from strata_core.weights.gguf_file import ModelFile
-from strata_core.weights.hub import resolve_model
+from strata_core.weights.hub import open_model
 from strata_core.weights.mtp_file import find_mtp_file, mtp_block
 
 
@@ -115,7 +115,7 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def execute(arguments: Namespace) -> None:
     wants_plan = forecast.is_wanted(arguments)
-    with ModelFile(resolve_model(arguments.model)) as file:
+    with open_model(arguments.model) as file:
         report = _describe(file)
         if wants_plan:
             report["plan"] = forecast.forecast(file, arguments, report["support"]["load"]["supported"])

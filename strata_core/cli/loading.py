@@ -16,8 +16,7 @@ from strata_core.runtime.registry import open_backends
 from strata_core.text.tokenizer import Tokenizer
 from strata_core.util.errors import InputError
 from strata_core.weights.experts import ExpertSet
-from strata_core.weights.gguf_file import ModelFile
-from strata_core.weights.hub import resolve_model
+from strata_core.weights.hub import open_model
 
 _RAISE = "raise --max-context"
 
@@ -40,7 +39,7 @@ class PendingModel:
         self._backends = open_backends(*self._device) if arguments.model is None else None
         self._ranks = arguments.ranks
         with_mtp = draft == "mtp" and draft_model is None
-        self.file = ModelFile(default_model() if arguments.model is None else resolve_model(arguments.model, with_mtp))
+        self.file = open_model(default_model() if arguments.model is None else arguments.model, with_mtp)
         self.network = read_network(self.file, self._draft, draft_model)
         self._history = open_history(
             self.file, self.network.profiled_experts, arguments.warm_from, arguments.expert_profile

@@ -11,9 +11,10 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from strata_core.cli.output import note, show
+from strata_core.cli.unknown_flags import unknown_flag
 from strata_core.util.errors import InputError, StrataError
 
 # Each is a module whose docstring is its help, with `add_arguments(parser)` and `execute(arguments)`.
@@ -41,6 +42,20 @@ class _Parser(argparse.ArgumentParser):
         super().exit(status, message)
 
 
+class _CommandParser(_Parser):
+    """A command's parser. It refuses stray words itself, so that the error points to this command's help."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        flags = self._option_string_actions
+        if problem := unknown_flag(args, flags):
+            self.error(problem)
+        arguments, stray = super().parse_known_args(args, namespace)
+        if stray:
+            advice = "; a prompt goes after -p, in quotes" if "-p" in flags else ""
+            self.error(f"unrecognized arguments: {' '.join(stray):.200}{advice}")
+        return arguments, stray
+
+
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
@@ -52,7 +67,7 @@ def _parser() -> _Parser:
 
     parser = _Parser(prog="strata", description="Run GGUF mixture-of-experts models that don't fit in VRAM.")
     parser.add_argument("--version", action="version", version=f"strata-core {metadata.version('strata-core')}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True, parser_class=_CommandParser)
     for name in COMMANDS:
         command = import_module(f"strata_core.cli.{name}")
         text = command.__doc__ or ""

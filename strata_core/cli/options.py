@@ -123,10 +123,10 @@ def add_draft(parser: ArgumentParser) -> None:
     parser.add_argument("--draft-model", metavar="FILE", help="draft with the MTP head in this GGUF file")
 
 
-def context(text: str) -> int | None:
-    """Parses --max-context, which is None for auto."""
+def _context(text: str) -> int | None:
+    """Parses --max-context, which is None for auto. llama.cpp spells that as 0."""
     try:
-        return None if word(text) == "auto" else integer(1)(text)
+        return None if word(text) in ("auto", "0") else integer(1)(text)
     except ArgumentTypeError:
         raise ArgumentTypeError(f"must be an integer from 1 to {MAX_CONTEXT:,}, or auto, not {text!r:.60}") from None
 
@@ -134,7 +134,8 @@ def context(text: str) -> int | None:
 def add_context(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--max-context",
-        type=context,
+        "-c",
+        type=_context,
         metavar="N",
         help="most tokens of a prompt and its answer (auto: the model's own, as far as memory allows)",
     )
@@ -147,7 +148,7 @@ _SAMPLING = {
     "min_p": (float, "keep tokens at least this likely, relative to the likeliest"),
     "repeat_penalty": (float, "above 1, the last 64 tokens become less likely"),
     "presence_penalty": (float, "above 0, tokens that are already in the answer become less likely"),
-    "frequency_penalty": (float, "likewise, for each time that they are"),
+    "frequency_penalty": (float, "like --presence-penalty, but for each occurrence"),
 }
 
 

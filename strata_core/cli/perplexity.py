@@ -15,11 +15,11 @@ import numpy as np
 from strata_core.cli import options, short_flags
 from strata_core.cli.loading import PendingModel
 from strata_core.cli.output import show, show_json, show_table
+from strata_core.cli.prompt import read_file
 from strata_core.engine.engine import checked_ids
 from strata_core.engine.scores import Score, read_scores, requested_log, scored
 from strata_core.engine.sequence import Sequence
 from strata_core.util.errors import InputError, StrataError
-from strata_core.util.files import read_text
 from strata_core.util.progress import progress
 
 _LEAST_CHUNK = 3  # the shortest with a token after its middle
@@ -27,7 +27,7 @@ _LEAST_CHUNK = 3  # the shortest with a token after its middle
 
 def add_arguments(parser: ArgumentParser) -> None:
     short_flags.add_model(parser)
-    parser.add_argument("-f", "--file", metavar="FILE", help="the text")
+    parser.add_argument("-f", "--file", metavar="FILE", help="the text, or - for stdin")
     parser.add_argument(
         "--chunk",
         "-c",
@@ -81,7 +81,7 @@ def _compare(paths: list[str], as_json: bool) -> None:
 
 
 def _measure(arguments: Namespace) -> None:
-    text, pending = read_text(arguments.file), PendingModel(arguments)
+    text, pending = read_file(arguments.file), PendingModel(arguments)
     tokenizer = pending.tokenizer
     needed = arguments.chunks and min(arguments.chunks * arguments.chunk, sys.maxsize)
     ids, bos = np.fromiter(islice(tokenizer.encode_lazily(text), needed), np.int32), tokenizer.encode("")

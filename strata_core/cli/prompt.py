@@ -19,7 +19,7 @@ _WAYS = "give one with -p TEXT, -f FILE or --ids LIST, or pipe it in"
 
 
 def _ids(text: str) -> list[int]:
-    return list(map(options.integer(0, (1 << 31) - 1), options.listed(text)))
+    return list(map(options.integer(0, (1 << 31) - 1), options.listed(text.strip().strip("[]"))))
 
 
 def _typed(text: str) -> str:
@@ -42,6 +42,15 @@ def names_a_prompt(arguments: Namespace) -> bool:
     return any(source is not None for source in (arguments.prompt, arguments.file, arguments.ids))
 
 
+def read_file(name: str) -> str:
+    """Returns the text of the file that -f names, where - is stdin."""
+    if name != "-":
+        return read_text(name)
+    if not sys.stdin:
+        raise InputError("cannot read the standard input: it is closed")
+    return read_stream(sys.stdin.buffer, "the standard input")
+
+
 def prompt_text(arguments: Namespace) -> str | None:
     """Returns the prompt from -p, -f or stdin, or None if --ids was given."""
     if arguments.ids:
@@ -49,12 +58,12 @@ def prompt_text(arguments: Namespace) -> str | None:
             raise InputError("--ids is the whole prompt, so it cannot go with -f or --system")
         return None
     texts = [arguments.prompt]
-    if arguments.file not in (None, "-"):
-        texts.append(read_text(arguments.file))
-    elif sys.stdin and (arguments.file or (arguments.prompt is None and not sys.stdin.isatty())):
-        texts.append(read_stream(sys.stdin.buffer, "the standard input"))
-    elif arguments.file or arguments.prompt is None:
-        raise InputError(f"there is no prompt: {_WAYS}")
+    if arguments.file is not None:
+        texts.append(read_file(arguments.file))
+    elif arguments.prompt is None:
+        if not sys.stdin or sys.stdin.isatty():
+            raise InputError(f"there is no prompt: {_WAYS}")
+        texts.append(read_file("-"))
     if not any(texts):
         raise InputError(f"the prompt is empty: {_WAYS}")
     return "\n\n".join(filter(None, texts))

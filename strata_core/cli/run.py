@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     options.add_loading(parser)
     options.add_draft(parser)
-    short_flags.add_context(parser)
+    options.add_context(parser)
     options.add_sampling(parser, "sampling", Sampling(temperature=0.7, top_k=40, top_p=0.95))
 
 

@@ -103,7 +103,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_sampling(parser, "sampling, where a request does not say", Sampling(temperature=1.0))
     options.add_loading(parser)
     options.add_draft(parser)
-    short_flags.add_context(parser)
+    options.add_context(parser)
 
 
 def _key(arguments: Namespace) -> str | None:

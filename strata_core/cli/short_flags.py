@@ -1,4 +1,4 @@
-"""The model, and the flags -m, -c and -t as llama.cpp spells them."""
+"""The model, and the flags -m and -t as llama.cpp spells them."""
 
 import os
 from argparse import Action, ArgumentError, ArgumentParser, Namespace
@@ -13,17 +13,13 @@ class _Model(Action):
     def __call__(self, parser: ArgumentParser, namespace: Namespace, value: Any, flag: str | None = None) -> None:
         if value is not None:
             if namespace.model is not None:
-                raise ArgumentError(self, "the model is named twice")
+                raise ArgumentError(self, f"the model is named twice, as {namespace.model!r:.80} and {value!r:.80}")
             namespace.model = value
 
 
 class _Threads(Action):
     def __call__(self, parser: ArgumentParser, namespace: Namespace, value: Any, flag: str | None = None) -> None:
         os.environ["STRATA_THREADS"] = str(value)
-
-
-def _context(text: str) -> int | None:
-    return None if text.strip() == "0" else options.context(text)
 
 
 def add_model(parser: ArgumentParser, default: str = "") -> None:
@@ -34,9 +30,3 @@ def add_model(parser: ArgumentParser, default: str = "") -> None:
     parser.add_argument(
         "-t", "--threads", type=options.integer(0, 1024), action=_Threads, metavar="N", help="sets STRATA_THREADS"
     )
-
-
-def add_context(parser: ArgumentParser) -> None:
-    """Adds --max-context and -c."""
-    options.add_context(parser)
-    parser.add_argument("-c", dest="max_context", type=_context, metavar="N", help="the same; 0 is auto")

@@ -1,4 +1,4 @@
-"""Time the kernels' variants and thresholds on this device, and keep those that are faster in your tuned file."""
+"""Time other kernel settings on this device, and save the faster ones in your tuned file."""
 
 import tempfile
 from argparse import ArgumentParser, Namespace
@@ -21,8 +21,7 @@ from strata_core.tuning.stand_in import Widths, write_stand_in
 from strata_core.util.errors import InputError
 from strata_core.util.files import expanded
 from strata_core.util.writing import Target, naming_failures
-from strata_core.weights.gguf_file import ModelFile
-from strata_core.weights.hub import resolve_model
+from strata_core.weights.hub import open_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -62,7 +61,7 @@ def execute(arguments: Namespace) -> None:
     knobs = _knobs(cpu_knobs() if plugin.name == "cpu" else GPU_KNOBS, arguments.only)
     settings, widths = resolve(device.architecture, plugin.name), Widths()
     if arguments.model is not None:
-        with ModelFile(resolve_model(arguments.model)) as file:
+        with open_model(arguments.model) as file:
             widths = Widths.of(file)
     own = tuned_path(device.architecture)
     target = _target(arguments.output or own)

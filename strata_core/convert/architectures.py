@@ -186,7 +186,9 @@ def architecture_of(config: Config) -> Architecture:
             architecture = kind(config)
             architecture.metadata()
             return architecture
+    named = config.values.get("architectures")
     raise file_error(
         config.path,
-        f"describes {config.values.get('architectures')!r:.200}; only {' and '.join(ARCHITECTURES)} can be converted",
+        (f"describes {named!r:.200}" if named else "names no architecture")
+        + f"; only {' and '.join(ARCHITECTURES)} can be converted, so use llama.cpp's convert_hf_to_gguf.py",
     )

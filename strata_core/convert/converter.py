@@ -80,6 +80,8 @@ def _folder_of(source: str | Path) -> Path:
         return Path(source)
     if isinstance(source, str) and MODEL_ID.fullmatch(source) and not os.path.lexists(source):
         return download(source)
+    if str(source).endswith(".gguf"):
+        raise InputError(f"{str(source)!r} is GGUF already: run it as it is, or change its type with llama-quantize")
     raise InputError(f"{str(source)!r} is neither a checkpoint's folder nor a Hugging Face id such as {DEFAULT_MODEL}")
 
 

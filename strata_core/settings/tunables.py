@@ -116,7 +116,7 @@ DECLARED = (
     Tunable("PREFILL_TIMING", Flag(), "Print each prefill chunk's device time by phase, on stderr."),
     Tunable("IO_THREADS", Integer(1, 256), "Reads that the disk tier has in flight."),
     Tunable("IO_PREFETCH", Flag(), "The disk tier prefetches the experts that the next layer's router predicts."),
-    Tunable("DRAFT_CONFIDENCE", Integer(0, 100), "An MTP draft ends before its probability, in %, falls below this."),
+    Tunable("DRAFT_CONFIDENCE", Integer(0, 100), "An MTP draft grows while its probability, in %, is at least this."),
     Tunable(
         "REUSE_GENERATED", Flag(), "The server and `chat` reuse the KV of generated tokens, which changes last bits."
     ),
@@ -166,7 +166,7 @@ DECLARED = (
     Tunable(
         "SUBGROUP",
         Choice((0, 16, 32, 64)),
-        "Sub-group width; 0 is the device's own. It picks the build target, so is the one tunable that compiles.",
+        "Warp (sub-group) width; 0 is the device's own. It is the only setting that recompiles the kernels.",
     ),
     Tunable("VRAM_HEADROOM_MIB", Integer(0, 65536), "Device memory that `expert_cache=auto` leaves free, in MiB."),
     Tunable(
@@ -179,22 +179,22 @@ DECLARED = (
 )
 TUNABLES = {tunable.name: tunable for tunable in DECLARED}
 
-# Release 0.1.0 had a variable for every kernel, and tuned files hold those keys. These had nothing to choose from.
+# Older tuned files have a key for every kernel. These kernels have only one implementation, so nothing to choose.
 _RETIRED_KERNELS = """ACTIVATE ATTEND COLLECT COMBINE CONVOLVE COPY DELEGATE DELIVER DEQUANTISE GATED_DOWN GATED_LOW
     GATED_MEAN GATED_NORM GATED_UP INDEX_TOKENS NORMALISE PAIR_NORMS PULL PULL_THROUGH_RING RECALL RECEIVE RECUR RESOLVE
     ROTATE ROUTE SCORE_GROUPS SELECT_GROUPS SORT TILE_ATTEND TILE_GATED_DOWN TILE_GATED_UP TILE_PRODUCT TILE_RECUR"""
 RETIRED = frozenset(f"KERNEL_{name}" for name in _RETIRED_KERNELS.split())  # accepted, and ignored
 
 OTHER_VARIABLES = {
-    "STRATA_HOME": "The cache folder. Default: `$XDG_CACHE_HOME/strata`.",
+    "STRATA_HOME": "The cache folder. Default: `~/.cache/strata`, or under `XDG_CACHE_HOME` if that is set.",
     "STRATA_BACKEND": "The backend to use where none is named.",
     "STRATA_NVCC": "Path of the CUDA compiler.",
     "STRATA_HIPCC": "Path of the HIP compiler.",
     "STRATA_ICPX": "Path of the SYCL compiler.",
-    "STRATA_TUNED": "Path of your tuned file. Default: `$XDG_CONFIG_HOME/strata/<arch>.toml`.",
+    "STRATA_TUNED": "Path of your tuned file. Default: `~/.config/strata/<arch>.toml`, or under `XDG_CONFIG_HOME`.",
     "STRATA_LOGPOS": "A file to which `strata perplexity` and `logits` append a line for each position scored.",
     "STRATA_EXPERT_HOTLIST": "A file to which the run's routing is written at its end, as a ds4 hotlist.",
-    "DS4_EXPERT_HOTLIST": "ds4's name for the same.",
+    "DS4_EXPERT_HOTLIST": "ds4's name for `STRATA_EXPERT_HOTLIST`.",
     "STRATA_API_KEY": "The key that `strata serve` requires.",
     "STRATA_<TABLE>_DEFAULTS": "0 turns that vendor's or architecture's table off.",
     "STRATA_TEST_*": "Read by the test suite only.",

@@ -9,13 +9,20 @@ from pathlib import Path, PurePosixPath
 from strata_core.util.errors import InputError, ModelFileError
 from strata_core.weights import file_names
 from strata_core.weights.file_names import MTP_PREFIX, NO_TABLE_PREFIX, QUANT, SHARD_NAME, TABLE_PREFIX
+from strata_core.weights.gguf_file import ModelFile
 
 MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 _HUB_NAME = re.compile(rf"({MODEL_ID.pattern})(?::([\w.-]+))?", re.ASCII)
+_WEB_ADDRESS = re.compile(r"https?://|hf\.co/|huggingface\.co/")
 _LISTING_SECONDS = 10
 
 Models = dict[str, list[str]]  # a model's file name without its shard number -> its files in the repository, in order
+
+
+def open_model(name: str | os.PathLike[str], with_mtp: bool = False) -> ModelFile:
+    """Opens a model, which a string may name on Hugging Face. A path object is always local."""
+    return ModelFile(resolve_model(name, with_mtp) if isinstance(name, str) else name)
 
 
 def resolve_model(name: str, with_mtp: bool = False) -> Path:
@@ -25,6 +32,8 @@ def resolve_model(name: str, with_mtp: bool = False) -> Path:
     """
     if not name:
         raise InputError("the model's name is empty")
+    if _WEB_ADDRESS.match(name) and not os.path.lexists(name):
+        raise InputError(f"{name!r} is a web address: download it, or name a model on Hugging Face as owner/repo:QUANT")
     match = _HUB_NAME.fullmatch(name)
     if not match or os.path.lexists(name) or (match[2] is None and name.lower().endswith(".gguf")):
         return Path(name)

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.cli.main import main
 from support.gguf_files import write_gguf
 from support.make_oracles import IDS, MODELS, routed_logits, seeded_model
 from support.oracles import converted_models, import_oracle
@@ -46,28 +45,6 @@ def mixtral(folder):
 @pytest.fixture
 def profile(tmp_path):
     return tmp_path / "profile"
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*words):
-        status, printed = main(list(map(str, words))), capsys.readouterr()
-        assert status == 0, printed.err
-        return printed
-
-    return run
-
-
-@pytest.fixture
-def refusal(capsys):
-    def run(*words):
-        capsys.readouterr()
-        assert main(list(map(str, words))) in (1, 2)
-        out, err = capsys.readouterr()
-        assert out == "" and re.fullmatch(r"strata: error: .+\n", err), err
-        return err
-
-    return run
 
 
 def dense_logits(name, ids):

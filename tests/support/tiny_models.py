@@ -199,3 +199,13 @@ def write_model(
             "{arch}.logit_scale": 1.25,
         }
     return _write(path, architecture, keys | _tokenizer_metadata(vocab), metadata, tensors, extra_tensors, shards)
+
+
+def write_dense_model(path, width=256):
+    """Writes a llama model of one layer, whose MLP is all zeros."""
+    shapes = {"gate": (width, 256), "up": (width, 256), "down": (256, width)}
+    tensors = {f"blk.0.ffn_{name}.weight": np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    of_qwen = "attn_q_norm", "attn_k_norm", "ffn_gate_inp", *(f"ffn_{name}_exps" for name in shapes)
+    tensors |= dict.fromkeys(f"blk.0.{name}.weight" for name in of_qwen)
+    keys = {"llama.expert_count": None, "llama.expert_used_count": None, "llama.feed_forward_length": width}
+    return write_model(path, "llama", layers=1, metadata=keys, extra_tensors=tensors)
