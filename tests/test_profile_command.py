@@ -32,11 +32,9 @@ def saved(model, tmp_path_factory):
 
 
 @pytest.fixture
-def profile(capsys):
+def profile(command):
     def run(*words, status=0):
-        capsys.readouterr()
-        returned, captured = main(["profile", *map(str, words), *CPU]), capsys.readouterr()
-        assert returned == status, captured.err
+        captured = command("profile", *words, *CPU, status=status)
         return json.loads(captured.out) if "--json" in words else captured
 
     return run

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import strata_core as strata
-from strata_core.cli.main import main
 from strata_core.engine.scores import Score, read_scores
 from strata_core.runtime.backend import Backend
 from support.reference_model import reference_logits, softmax
@@ -25,14 +24,13 @@ def path(tmp_path_factory):
 
 
 @pytest.fixture
-def perplexity(capsys, tmp_path, monkeypatch):
+def perplexity(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text").write_bytes(bytes(IDS))
     (tmp_path / "a").write_text("\n".join(ROWS))
 
     def run(*words, status=0):
-        assert main(["perplexity", "--backend", "cpu", *map(str, words)]) == status
-        return capsys.readouterr()[bool(status)]
+        return command("perplexity", "--backend", "cpu", *words, status=status)[bool(status)]
 
     return run
 
