@@ -80,6 +80,18 @@ def test_a_chats_logprobs_spell_its_text_whole_or_streamed(served):
     assert [score for chunk in filter(None, chunks) for score in chunk.content] == scores
 
 
+def test_llama_cpps_n_predict_is_the_limit(served):
+    assert served.complete(max_tokens=9, extra_body={"n_predict": 2}).usage.completion_tokens == 2
+    assert served.chat(max_tokens=None, extra_body={"n_predict": 3}).usage.completion_tokens == 3
+    with pytest.raises(openai.BadRequestError, match="n_predict must be at least 1"):
+        served.chat(extra_body={"n_predict": 0})
+
+
+def test_a_seed_of_minus_one_is_no_seed(served):
+    first, second = (served.complete(seed=-1, temperature=100).choices[0].text for _ in range(2))
+    assert first != second
+
+
 def test_each_choice_has_the_next_seed_and_the_prompt_counts_once(served):
     options = {"temperature": 2, "max_tokens": 6}
     alone = [served.chat(seed=seed, **options) for seed in (7, 8, 9)]

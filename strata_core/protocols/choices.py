@@ -53,6 +53,7 @@ class ChoicesRequest(SampledRequest):
 
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
+    n_predict: TokenLimit | None = None  # llama.cpp's name, which overrides the other two there
     stop: str | ListOf[str] = ""
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     logit_bias: dict[str | int, Any] = Field(default_factory=dict)  # pydantic would report every bad entry
@@ -63,9 +64,11 @@ class ChoicesRequest(SampledRequest):
         limits = {self.max_tokens, self.max_completion_tokens} - {None}
         if len(limits) > 1:
             raise invalid("max_tokens", "and max_completion_tokens differ: give only one")
-        limit = limits.pop() if limits else usual_limit
+        name, limit = "max_tokens", limits.pop() if limits else usual_limit
+        if self.n_predict is not None:
+            name, limit = "n_predict", self.n_predict
         if limit == 0 and not echo:
-            raise invalid("max_tokens", "must be at least 1, or -1 for the rest of the context")
+            raise invalid(name, "must be at least 1, or -1 for the rest of the context")
         if not all(str(token).isascii() and str(token).isdigit() and len(str(token)) < 10 for token in self.logit_bias):
             raise invalid("logit_bias", "must have token ids as its keys")
         for token, value in self.logit_bias.items():
