@@ -9,7 +9,6 @@
 #pragma once
 
 #include "gpu/activations.h"
-#include "gpu/partial_softmax.h"
 #include "portable/attention_mask.h"
 #include "portable/compressed_rows.h"
 
@@ -30,9 +29,9 @@ struct RowSplits {
 
 // Normalises four of a head's weighted values, rotates them back and stores them. The whole warp must call.
 STRATA_DEVICE void store_attended(Item item, const ops::CompressedAttention& op, const TailRotation<kRowSize>& rotate,
-                                  int token, int head, int at, const PartialSoftmax& softmax) {
+                                  int token, int head, int at, Quad values, float top, float total) {
   const int own = lesser(head, op.heads - 1), row_heads = op.out.width / kRowSize;
-  Quad values = scaled(1 / (softmax.total + power_of_two(op.sinks[own] * kLog2OfE - softmax.top)), softmax.values);
+  values = scaled(1 / (total + power_of_two(op.sinks[own] * kLog2OfE - top)), values);
   rotate(at, values.at[0], values.at[1], -1), rotate(at + 2, values.at[2], values.at[3], -1);
   store_activations(item, op.out, (token * op.heads + own) / row_heads, (own % row_heads * kRowSize + at) / 4, values,
                     head < op.heads);
@@ -177,7 +176,7 @@ struct CompressedAttentionKernel {
         const Quad values = as<Quad>(&local.results[in_tile][at]);
         const float top = local.tops[16 * h + in_tile], total = local.totals[16 * h + in_tile];
         if (!op.scratch) {
-          store_attended(item, op, rotate, token, head, at, {values, top, total});
+          store_attended(item, op, rotate, token, head, at, values, top, total);
         } else if (head < op.heads) {
           float* const partial = RowSplits::partial(op, token, head, item.block_y());
           as<Quad>(partial + at) = values;
@@ -248,9 +247,25 @@ struct MergeRowSplitsKernel {
     const int count = RowSplits(seen.count).count;
     item.await_previous_kernel();
 
-    const PartialSoftmax merged =
-        merge_partials<kAtOnce>(RowSplits::partial(op, token, head, 0), kRowSize, at, 0, count);
-    store_attended(item, op, {op.rope, seen.position}, token, head, at, merged);
+    Quad sum{};
+    float top = kLowestFloat, total = 0;
+    for (int first = 0; first < count; first += kAtOnce) {
+      Quad values[kAtOnce], softmaxes[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float* const partial = RowSplits::partial(op, token, head, lesser(first + i, count - 1));
+        values[i] = as<Quad>(partial + at), softmaxes[i] = as<Quad>(partial + kRowSize);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float highest = greater(top, softmaxes[i].at[0]), earlier = power_of_two(top - highest);
+        const float later = first + i < count ? power_of_two(softmaxes[i].at[0] - highest) : 0;
+        sum = scaled(earlier, sum);
+        add_scaled(sum, later, values[i]);
+        top = highest, total = multiply_add(later, softmaxes[i].at[1], earlier * total);
+      }
+    }
+    store_attended(item, op, {op.rope, seen.position}, token, head, at, sum, top, total);
   }
 };
 
