@@ -87,9 +87,9 @@ def test_llama_cpps_n_predict_is_the_limit(served):
         served.chat(extra_body={"n_predict": 0})
 
 
-def test_a_seed_of_minus_one_is_no_seed(served):
+def test_a_seed_of_minus_one_repeats_like_any_other(served):
     first, second = (served.complete(seed=-1, temperature=100).choices[0].text for _ in range(2))
-    assert first != second
+    assert first == second
 
 
 def test_each_choice_has_the_next_seed_and_the_prompt_counts_once(served):

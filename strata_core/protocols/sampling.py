@@ -34,8 +34,6 @@ class SampledRequest(Request):
             given.setdefault("repeat_last_n", ALL_TOKENS)
         if self.top_k is not None:
             given["top_k"] = max(self.top_k, 0)
-        if self.seed == -1:  # llama.cpp's clients send it to mean that they choose no seed
-            del given["seed"]
-        elif self.seed is not None:
+        if self.seed is not None:
             given["seed"] = self.seed % (1 << 64)
         return replace(default, **given)
