@@ -140,7 +140,7 @@ class ModelMemory:
         if self.programs.has_head:
             memory.bind(self.programs.logits.pinned, "logits", pinned=True)
         if self.programs.links:
-            memory.bind(self.programs.links, "the residual on its way", pinned=True)
+            memory.bind(self.programs.links, "residual between stages", pinned=True)
         self.expert_cache = None
         if experts:
             self.expert_cache = ExpertCache(

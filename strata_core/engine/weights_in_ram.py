@@ -39,7 +39,7 @@ def allocate_in_ram(memory: Memory, layers: Sequence[Sequence[Weight]]) -> tuple
     """Gives these matrices their addresses. Returns their pinned copies, still to be filled, and the fetches."""
     if not layers:
         return [], {}
-    staging = memory.allocate(max(map(_bytes_of, layers)), "dense weights on their way")
+    staging = memory.allocate(max(map(_bytes_of, layers)), "staging for dense weights")
     pinned, fetches = [], {}
     for layer in layers:
         for weight, start in zip(layer, accumulate((_bytes_of([each]) for each in layer), initial=0), strict=False):
