@@ -30,7 +30,7 @@ GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "131,072 tokens, int8 KV": {
         "Decode": ("| decoding there",),
-        "Prompt that fills it": ("Qwen3-30B-A3B, 131,072 tokens, int8 KV | filling it",),
+        "Prompt that fills it": ("Qwen3-30B-A3B, 131,072 tokens, int8 KV ‡ | filling it",),
     },
 }
 
