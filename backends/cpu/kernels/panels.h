@@ -28,7 +28,16 @@ struct SignMagnitudePanel {
 #endif
 
 #if defined(STRATA_ONLY_AVX2) || defined(STRATA_NEON)
-#define STRATA_INTERLEAVES_NIBBLES
+#define STRATA_INTERLEAVES_LANES
+
+// Loads 16 bytes into every segment. That costs no more than a load, whereas a shuffle across segments is slow on Zen.
+STRATA_DEVICE Bits repeated_run(const uint8_t* bytes) {
+#ifdef STRATA_NEON
+  return load<Bits>(bytes);
+#else
+  return Bits(_mm256_broadcastsi128_si256(load<__m128i>(bytes)));
+#endif
+}
 
 // Fills a panel's codes from 16 bytes of `a` and of `b` for each four lanes, with no shuffle across segments. Those
 // lanes take the low nibbles of Width of the two, then their high nibbles, and so on.
@@ -75,8 +84,8 @@ STRATA_DEVICE void transpose_codes(Panel& panel, const Bits (&in_order)[4]) {
 
 // Returns word `word` of the first 16 of 32 bytes in even lanes, and of the other 16 in odd lanes.
 STRATA_DEVICE Bits alternate_words(const uint8_t* bytes, int word) {
-#ifdef STRATA_NEON
-  const Bits both = interleave_lanes<1>(load<Bits>(bytes), load<Bits>(bytes + 16), word / 2);
+#ifdef STRATA_INTERLEAVES_LANES
+  const Bits both = interleave_lanes<1>(repeated_run(bytes), repeated_run(bytes + 16), word / 2);
   return interleave_lanes<2>(both, both, word % 2);
 #else
   return __builtin_shuffle(load<Bits>(bytes), kLane % 2 * 4 + word);
@@ -85,8 +94,9 @@ STRATA_DEVICE Bits alternate_words(const uint8_t* bytes, int word) {
 
 // Returns word `word` of each run, from twice 32 bytes that hold two bits of four units each.
 STRATA_DEVICE Bits bit_pairs(const uint8_t* bytes, int index, int word) {
-#ifdef STRATA_NEON
-  return alternate_words(bytes + index / 2 * 32, word) >> (kLane / 2 + index % 2 * 2) * 2 & 0x03030303;
+#ifdef STRATA_INTERLEAVES_LANES
+  const int first_unit = index * kPanelUnits;
+  return alternate_words(bytes + first_unit / 4 * 32, word) >> (kLane / 2 + first_unit % 4) * 2 & 0x03030303;
 #else
   const Bits pairs = load<Bits>(bytes + index * sizeof(Bits));
   return __builtin_shuffle(pairs, kLane / 8 * 8 + kLane % 2 * 4 + word) >> kLane / 2 % 4 * 2 & 0x03030303;

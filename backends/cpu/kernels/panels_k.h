@@ -53,7 +53,7 @@ struct Panels<MinimumKType<CodeBits>> {
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
     const uint8_t* const nibbles = block + MinimumKType<CodeBits>::kBytes - 128 + index * 2 * sizeof(Bits);
     Panel panel;
-#ifdef STRATA_INTERLEAVES_NIBBLES
+#ifdef STRATA_INTERLEAVES_LANES
     interleave_nibbles<2>(panel, load_runs<16>(nibbles, 32), load_runs<16>(nibbles + 16, 32));
 #else
     const Bits early = load<Bits>(nibbles), late = load<Bits>(nibbles + sizeof(Bits));
@@ -87,13 +87,19 @@ struct Panels<Q6_K> {
 
   static STRATA_DEVICE Panel decode(const uint8_t* block, int index) {
     Panel panel;
-#ifdef STRATA_NEON
-    // A panel is the low or the high nibbles of 64 bytes.
-    const auto run = [&](int i) { return load<Bits>(block + index / 2 * 64 + i * kRun); };
-    transpose_codes(panel, {run(0), run(1), run(2), run(3)});
+#ifdef STRATA_INTERLEAVES_LANES
+    // Four lanes take the low or the high nibbles of 64 bytes, and their high bits from 32 more.
+    const int side = index * kPanelUnits / 4;
+    const Bits shift = (kLane / 4 + index * kPanelUnits / 2) % 2 * 4;
+    const auto run = [&](int i) {
+      const Bits low = repeated_run(block + side * 64 + i * kRun) >> shift;
+      const Bits high = repeated_run(block + 128 + side * 32 + i % 2 * kRun) >> shift;
+      return (low & kNibbles) | (high << (i < 2 ? 4 : 2) & 0x30303030);
+    };
 #pragma GCC unroll 4
     for (int word = 0; word < 4; ++word)
-      panel.codes[word] = (panel.codes[word] >> index % 2 * 4 & kNibbles) | bit_pairs(block + 128, index, word) << 4;
+      panel.codes[word] = interleave_lanes<2>(interleave_lanes<1>(run(0), run(1), word / 2),
+                                              interleave_lanes<1>(run(2), run(3), word / 2), word % 2);
 #else
     const uint8_t* const nibbles = block + index * 2 * sizeof(Bits);
     const Bits early = load<Bits>(nibbles), late = load<Bits>(nibbles + sizeof(Bits));

@@ -23,7 +23,7 @@ struct Panels<Q8_0> {
 
 // Each unit is 16 bytes whose low nibbles are its first run, and units lie `stride` apart.
 STRATA_DEVICE void split_nibbles(Panel& panel, const uint8_t* first, int stride) {
-#ifdef STRATA_INTERLEAVES_NIBBLES
+#ifdef STRATA_INTERLEAVES_LANES
   interleave_nibbles<1>(panel, load_runs<16>(first, 2 * stride), load_runs<16>(first + stride, 2 * stride));
 #else
   const Bits early = load_runs<16>(first, stride), late = load_runs<16>(first + kPanelUnits / 2 * stride, stride);
