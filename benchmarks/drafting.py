@@ -40,7 +40,7 @@ def main() -> None:
             counts[draft] = (
                 f"{len(rest) - model.scheduler.accepted} | {model.scheduler.accepted} of {model.scheduler.drafted}"
             )
-    print("| `--draft` | Steps | Guesses right | Tokens a second |\n|---|--:|--:|--:|")
+    print("| `--draft` | Steps | Draft tokens accepted | Tokens a second |\n|---|--:|--:|--:|")
     for draft, rates in speeds.items():
         print(f"| {draft} | {counts[draft]} | {statistics.median(rates):.1f} ({min(rates):.1f} to {max(rates):.1f}) |")
     print(f"\n{len(answers)} distinct answer(s) in {len(speeds) * arguments.rounds} runs")
