@@ -32,11 +32,7 @@ struct SignMagnitudePanel {
 
 // Loads 16 bytes into every segment. That costs no more than a load, whereas a shuffle across segments is slow on Zen.
 STRATA_DEVICE Bits repeated_run(const uint8_t* bytes) {
-#ifdef STRATA_NEON
-  return load<Bits>(bytes);
-#else
-  return Bits(_mm256_broadcastsi128_si256(load<__m128i>(bytes)));
-#endif
+  return load_segments([bytes](int) { return bytes; });
 }
 
 // Fills a panel's codes from 16 bytes of `a` and of `b` for each four lanes, with no shuffle across segments. Those
