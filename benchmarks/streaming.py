@@ -1,10 +1,10 @@
 """Time a first prompt and the tokens after it on the disk tier, with given shares of the experts in VRAM and in RAM."""
 
 import argparse
-from time import perf_counter
 
 import strata_core as strata
 from strata_core.api.model import engine_of
+from strata_core.cli.stopwatch import Stopwatch
 
 
 def main() -> None:
@@ -18,12 +18,10 @@ def main() -> None:
     prompt, steps = arguments.prompt, arguments.steps
     caches = {"expert_cache": arguments.expert_cache, "host_cache": arguments.host_cache}
     with strata.load(arguments.model, max_context=2 * max(prompt, steps), prefill=prompt, **caches) as model:
-        sequence, start = engine_of(model).emptied(), perf_counter()
-        sequence.prefill(range(prompt))
-        read = perf_counter()
-        for token in range(prompt, prompt + steps):
-            sequence.decode([token])
-        print(f"prompt {prompt / (read - start):.0f} tok/s, decode {steps / (perf_counter() - read):.1f} tok/s")
+        watch = Stopwatch(engine_of(model))
+        prefill = prompt / watch.time_prompt(list(range(prompt)))
+        decode = steps / watch.time_batches([[token] for token in range(prompt, prompt + steps)])
+        print(f"prompt {prefill:.0f} tok/s, decode {decode:.1f} tok/s")
         print(model.stats)
 
 
