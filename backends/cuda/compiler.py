@@ -14,6 +14,7 @@ from strata_core.runtime.interface import BackendError, Toolchain, cache_directo
 
 _OLDEST_CUDA = 12
 _MEND = "install strata-core with its [cuda] extra"
+_MISCOMPILING = re.compile(r"V13\.2\.(51|78)\b")  # these are reported to miscompile reads of an int's bytes for sm_120
 
 # An nvcc fails on this if it does not know the architecture, the host's compiler, or the headers of libc or libstdc++.
 _TRIAL = """
@@ -52,7 +53,7 @@ def _survey(driver: int | None) -> tuple[dict[str, str], list[str]]:
             banners[nvcc] = _banner(nvcc, driver)
         except BackendError as error:
             refusals.append(str(error))
-    return banners, refusals
+    return dict(sorted(banners.items(), key=lambda item: bool(_MISCOMPILING.search(item[1])))), refusals
 
 
 def _remedy() -> str:

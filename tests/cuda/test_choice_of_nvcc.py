@@ -75,6 +75,14 @@ def test_a_toolkit_that_is_too_old_is_passed_over(machine, release, complaint):
     assert machine.nvcc("wheel", "13.2") == chosen()
 
 
+@pytest.mark.parametrize(("build", "is_sound"), [("51", False), ("78", False), ("86", True)])
+def test_a_build_that_miscompiles_is_the_last_resort(machine, build, is_sound):
+    system = machine.nvcc("system", f"13.2, V13.2.{build}")
+    assert chosen() == system
+    wheel = machine.nvcc("wheel", "13.2, V13.2.86")
+    assert chosen() == (system if is_sound else wheel)
+
+
 @pytest.mark.parametrize("text", ["exit 127", "echo release 13.0"])
 def test_a_broken_toolkit_is_passed_over(machine, text):
     program(machine.root / "system/bin/nvcc", text)
