@@ -40,13 +40,14 @@ class Arm:
     program: tuple[str, ...] = STRATA
 
 
+LESSER_GPU = str(Path(__file__).with_name("lesser_gpu.py"))
 RING = {"STRATA_REGISTER_MAPPING": "0"}
 ARMS = {
     "default": Arm("Strata Core"),
     "no-cpu": Arm("With `STRATA_CPU_SHARE=0`", "0"),
     "ring": Arm("On the ring", variables=RING),
     "ring-no-cpu": Arm("On the ring, without the CPU", "0", RING),
-    "refused": Arm("With the mapping refused", program=(str(Path(__file__).with_name("refused_mapping.py")),)),
+    "refused": Arm("With the mapping refused", program=(LESSER_GPU, "--refuse-mapping")),
 }
 
 

@@ -49,12 +49,16 @@ def _card():
     return os.environ["STRATA_TEST_CARD"]
 
 
-def pytest_configure():
-    card, devices = _card(), plugin.devices()
+def show_as(card):
+    devices = plugin.devices()
     if others := [device.name for device in devices if device.architecture != HOPPER]:
         raise pytest.UsageError(f"{others[0]} is not {HOPPER}: hide it with CUDA_VISIBLE_DEVICES")
     plugin.devices = lambda: [replace(device, architecture=card) for device in devices]
     plugin.toolchain = lambda architecture, _: toolchain(architecture)
+
+
+def pytest_configure():
+    show_as(_card())
 
 
 @pytest.hookimpl(optionalhook=True)
