@@ -30,7 +30,7 @@ GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "131,072 tokens, int8 KV": {
         "Decode": ("| decoding there",),
-        "Prompt that fills it": ("Qwen3-30B-A3B, 131,072 tokens, int8 KV ‡ | filling it",),
+        "Prompt that fills it": ("Qwen3-30B-A3B, 131,072 tokens, int8 KV | filling it",),
     },
 }
 
@@ -52,7 +52,7 @@ def box(x: float, y: float, width: float, colour: str) -> str:
 
 
 def legend() -> Iterator[str]:
-    yield text(12, 16, "Speed relative to llama.cpp, with Qwen3-30B-A3B's shapes on an H200", 'font-weight="bold"')
+    yield text(12, 16, "Speed relative to llama.cpp, with Qwen3-30B-A3B's shapes on an H100", 'font-weight="bold"')
     for index, (name, colour) in enumerate(SERIES):
         yield box(12 + 180 * index, 34, BAR - 1, colour)
         yield text(30 + 180 * index, 40, name)

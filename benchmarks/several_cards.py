@@ -109,9 +109,9 @@ def main() -> None:
         ("vram", 15.0, "GiB free on each card"),
         ("pcie", 25.0, "GB/s of each card's link, here PCIe 4.0 x16"),
         ("bandwidth", 600.0, "GB/s of its memory"),
-        ("prefill", 3000.0, "tokens a second that it computes of a long prompt, here a quarter of an H200's"),
-        ("launches", 1.9, "ms of a token apart from its reads, here an H200's without overlapped launches"),
-        ("handover", 0.09, "ms from one stage to the next, as stages.py measures on an H200"),
+        ("prefill", 3100.0, "tokens a second that it computes of a long prompt, here a quarter of an H100's"),
+        ("launches", 1.8, "ms of a token apart from its reads, here an H100's without overlapped launches"),
+        ("handover", 0.05, "ms from one stage to the next, as stages.py measures on an H100"),
     ):
         parser.add_argument(f"--{name}", type=float, default=default, help=f"{meaning} ({default:g})")
     arguments = parser.parse_args()

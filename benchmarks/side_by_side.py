@@ -21,13 +21,15 @@ from published_models import MODELS
 from trace_model import write_trace_model
 
 from strata_core.cli.workloads import SETS, SUMMARIES, chosen_workloads
+from strata_core.runtime.host_memory import available_bytes
 from strata_core.util.errors import InputError
-from strata_core.util.sizes import MIB
+from strata_core.util.sizes import MIB, format_size
 from strata_core.weights.experts import find_experts
 from strata_core.weights.gguf_file import ModelFile
 
 Results = dict[tuple[int, str], dict[str, list[float]]]  # by cache and figure, and then by arm
 RESIDENT = "all"  # which is 0 among sizes in MiB
+SPARE_SHARE = 0.9  # of the available RAM; experts that need more are streamed
 
 
 @dataclass(frozen=True)
@@ -76,13 +78,21 @@ def with_peak_vram(run: Callable[[], Figures], baseline: int) -> Figures:
     return figures | {"VRAM": max(samples) - baseline}
 
 
+def expert_bytes(model: Path) -> int:
+    with ModelFile(model) as file:
+        return find_experts(file).nbytes
+
+
 def in_mib(cache: str, model: Path) -> int:
     if cache == RESIDENT:
         return 0
-    if not cache.endswith("%"):
-        return int(cache)
-    with ModelFile(model) as file:
-        return int(find_experts(file).nbytes * float(cache[:-1]) / 100 / MIB)
+    return int(expert_bytes(model) * float(cache[:-1]) / 100 / MIB) if cache.endswith("%") else int(cache)
+
+
+def require_ram(model: Path) -> None:
+    """Exits if our engine would stream from the disk, since llama.cpp keeps its pinned copy while we run."""
+    if expert_bytes(model) > SPARE_SHARE * (available := available_bytes()):
+        sys.exit(f"{format_size(available)} of RAM beside llama.cpp's copy of the experts is too little for ours")
 
 
 def split_into_sets(listed: str) -> dict[str, list[str]]:
@@ -152,6 +162,8 @@ def measure(arguments: argparse.Namespace, driver: Path, model: Path, results: R
             for cache, (title, names) in product(caches * arguments.rounds, arguments.workloads.items()):
                 workloads = ",".join(names)
                 record(results, cache, title, "llama", with_peak_vram(partial(run_llama, cache, workloads), idle))
+                if cache:
+                    require_ram(model)
                 for arm in arguments.arms if cache else ["default"]:
                     run = partial(run_strata, model, cache, workloads, ARMS[arm])
                     try:
