@@ -21,7 +21,7 @@ from published_models import MODELS
 from trace_model import write_trace_model
 
 from strata_core.cli.workloads import SETS, SUMMARIES, chosen_workloads
-from strata_core.runtime.host_memory import available_bytes
+from strata_core.runtime.registry import open_backend
 from strata_core.util.errors import InputError
 from strata_core.util.sizes import MIB, format_size
 from strata_core.weights.experts import find_experts
@@ -29,7 +29,6 @@ from strata_core.weights.gguf_file import ModelFile
 
 Results = dict[tuple[int, str], dict[str, list[float]]]  # by cache and figure, and then by arm
 RESIDENT = "all"  # which is 0 among sizes in MiB
-SPARE_SHARE = 0.9  # of the available RAM; experts that need more are streamed
 
 
 @dataclass(frozen=True)
@@ -91,8 +90,10 @@ def in_mib(cache: str, model: Path) -> int:
 
 def require_ram(model: Path) -> None:
     """Exits if our engine would stream from the disk, since llama.cpp keeps its pinned copy while we run."""
-    if expert_bytes(model) > SPARE_SHARE * (available := available_bytes()):
-        sys.exit(f"{format_size(available)} of RAM beside llama.cpp's copy of the experts is too little for ours")
+    with open_backend("cpu") as host:
+        spare = host.memory.pinnable
+    if expert_bytes(model) > spare:
+        sys.exit(f"{format_size(spare)} of spare RAM beside llama.cpp's copy of the experts is too little for ours")
 
 
 def split_into_sets(listed: str) -> dict[str, list[str]]:
