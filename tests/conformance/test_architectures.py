@@ -19,9 +19,8 @@ from strata_core.models.architectures import read_network
 from strata_core.util.errors import ModelFileError
 from strata_core.weights.gguf_file import ModelFile
 from strata_core.weights.reference import dequantise
-from support.make_oracles import routed_logits
 from support.oracles import converted_models
-from support.routing import Oracle, position_errors, recorded_routing
+from support.routing import position_errors, recorded_routing, transformers_oracle
 from support.sequences import answer
 
 ARCHITECTURES = ["qwen3moe", "gpt-oss", "qwen35moe", "qwen4exp"]
@@ -51,7 +50,7 @@ def profile(tmp_path):
 
 def check(name, logits, routing, median, worst):
     """Bounds every position. Returns the larger of the median errors before the budget and after it."""
-    routed = Oracle(*routed_logits(name, routing), routing)
+    routed = transformers_oracle(name, routing)
     bounds = np.full(len(logits), worst)
     bounds[ILL_CONDITIONED.get(name, [])] *= 5
     routed.check(logits, median, bounds)
@@ -102,6 +101,16 @@ def test_a_fault_at_every_fourth_position_is_caught(folder, profile, name):
         check(name, logits, recorded_routing(profile), median=2e-3, worst=WORST)
 
 
+def test_experts_from_a_poor_group_are_caught(folder, profile):
+    ids, _ = oracle(folder, "glm4moe")
+    with strata.load(folder / "glm4moe-F32.gguf", "cpu", max_context=len(ids), expert_profile=profile) as model:
+        model.logits(ids)
+    routing = recorded_routing(profile)
+    assert transformers_oracle("glm4moe", routing).group_errors.max() < 2 * WORST
+    routing[-1] = (routing[-1] + 4) % 12  # the same places in the next of the three groups
+    assert np.mean(transformers_oracle("glm4moe", routing).group_errors > 0.3) > 0.5
+
+
 @pytest.mark.parametrize("name", ARCHITECTURES[1:] + MORE_ARCHITECTURES)
 def test_quantised_weights_on_tiles(tiles, backend_name, folder, profile, name):
     """The oracle has the weights before they were rounded, which is most of the error."""
@@ -109,6 +118,12 @@ def test_quantised_weights_on_tiles(tiles, backend_name, folder, profile, name):
     with strata.load(folder / f"{name}-Q8_0.gguf", backend_name, max_context=len(ids), expert_profile=profile) as model:
         logits = model.logits(ids)
     check(name, logits, recorded_routing(profile), median=0.1, worst=0.15)
+
+
+def test_int8_tiles_may_tip_a_near_tie_between_groups(tiles, backend_name, folder, profile, settings):
+    """At token 18 of the last layer, two groups score 1.294 and 1.300."""
+    settings(TILE_TYPE="int8")
+    test_quantised_weights_on_tiles(tiles, backend_name, folder, profile, "glm4moe")
 
 
 def test_quantised_weights_from_the_disk(backend_name, folder, profile):

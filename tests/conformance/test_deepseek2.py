@@ -10,9 +10,9 @@ from strata_core.models.architectures import read_network
 from strata_core.util.errors import ModelFileError
 from strata_core.weights.gguf_file import ModelFile
 from support.gguf_files import write_gguf
-from support.make_oracles import IDS, routed_logits
+from support.make_oracles import IDS
 from support.oracles import converted_models
-from support.routing import Oracle, recorded_routing
+from support.routing import recorded_routing, transformers_oracle
 
 NAMES, PROMPT = ["deepseek-v2", "deepseek-v3", "glm-flash"], IDS.tolist()
 
@@ -32,7 +32,7 @@ def checked(name, path, backend_name, profile, median, worst, **options):
     with strata.load(path, backend_name, max_context=len(IDS), expert_profile=profile, **options) as model:
         results = model.logits(PROMPT), decoded(model, 8)
     for logits, routing in zip(results, np.split(recorded_routing(profile), 2, axis=1), strict=True):
-        Oracle(*routed_logits(name, routing), routing).check(logits, median, worst)
+        transformers_oracle(name, routing).check(logits, median, worst)
     return results
 
 
@@ -47,7 +47,7 @@ def test_a_prompt_its_chunks_and_single_tokens_all_match(backend_name, folder, t
         assert np.array_equal(decoded(model, 1 if backend_name == "cpu" else 7), batched)
 
 
-@pytest.mark.parametrize("name", NAMES[1:])  # V2's oracle gives no weight to experts from another group than its own
+@pytest.mark.parametrize("name", NAMES)
 def test_quantised_weights_and_an_8_bit_kv_cache(folder, tmp_path, name):
     """The oracle has the weights before they were rounded, which is most of the error."""
     checked(name, folder / f"{name}-Q8_0.gguf", "cpu", tmp_path / "profile", median=0.1, worst=0.2, kv="int8")

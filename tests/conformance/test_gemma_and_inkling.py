@@ -10,9 +10,9 @@ from strata_core.experts.profiles.recording import Recording
 from strata_core.models.architectures import read_network
 from strata_core.util.errors import ModelFileError
 from strata_core.weights.gguf_file import ModelFile
-from support.make_oracles import IDS, routed_logits
+from support.make_oracles import IDS
 from support.oracles import converted_models
-from support.routing import Oracle
+from support.routing import transformers_oracle
 from support.sequences import answer
 from support.slots import check_slots
 
@@ -43,7 +43,7 @@ def check(name, logits, visits, median, worst):
     routing = np.array([np.vstack([ids for _, ids in visits[place::count]]) for place in range(count)], np.int64)
     visits.clear()
     # A position's routing agrees only if it does at every visit, so the share is that of 4 layers, compounded.
-    Oracle(*routed_logits(name, routing), routing).check(logits, median, worst, agreeing=0.6 ** max(1, count / 4))
+    transformers_oracle(name, routing).check(logits, median, worst, agreeing=0.6 ** max(1, count / 4))
 
 
 @pytest.mark.parametrize("name", ["gemma4", "inkling2_loop"])

@@ -15,9 +15,9 @@ import pytest
 
 import strata_core as strata
 from support.gguf_files import write_gguf
-from support.make_oracles import IDS, MODELS, routed_logits, seeded_model
+from support.make_oracles import IDS, MODELS, seeded_model
 from support.oracles import converted_models, import_oracle
-from support.routing import Oracle, position_errors, recorded_routing
+from support.routing import position_errors, recorded_routing, transformers_oracle
 
 DENSE = ["llama", "llama3"]  # the second has tied embeddings and rope_freqs.weight
 PROMPT = IDS.tolist()
@@ -100,7 +100,7 @@ def test_mixtrals_prefill_matches_whole_and_in_chunks_through_a_small_cache(back
     with strata.load(mixtral, backend_name, max_context=len(PROMPT), expert_profile=profile) as model:
         whole = model.logits(PROMPT)
     routing = recorded_routing(profile)
-    Oracle(*routed_logits("mixtral", routing), routing).check(whole, MEDIAN, WORST)
+    transformers_oracle("mixtral", routing).check(whole, MEDIAN, WORST)
     with strata.load(mixtral, backend_name, "50%", 200, prefill=17) as model:
         assert np.array_equal(model.logits(PROMPT), whole)
 
@@ -110,7 +110,7 @@ def test_mixtrals_decoding_chooses_transformers_tokens_with_any_cache(backend_na
     with strata.load(mixtral, backend_name, max_context=128, expert_profile=profile) as model:
         ids = generated(model, prompt, 60)
     routing = recorded_routing(profile)
-    oracle = Oracle(*routed_logits("mixtral", routing, prompt + ids[:-1]), routing)
+    oracle = transformers_oracle("mixtral", routing, prompt + ids[:-1])
     check_greedy(ids, oracle.logits[len(prompt) - 1 :])
     assert oracle.routing_errors().max() < 2 * WORST
     with strata.load(mixtral, backend_name, "50%", 128) as model:

@@ -8,7 +8,6 @@ import re
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
@@ -182,7 +181,6 @@ MODELS = {
         },
     ),
 }
-SIGMOID = "deepseek-v3", "glm-flash", "glm4moe", "minimax-m2", "inkling2", "inkling2_loop"
 
 
 def seeded_model(family, options, seed=0):
@@ -216,27 +214,6 @@ def seeded_model(family, options, seed=0):
         elif name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)
     return model
-
-
-def routed_logits(name, routing, ids=IDS):
-    """The logits of one of MODELS for `ids`, and its routers', with the experts in `routing`: [layers, T, k]."""
-    import torch
-
-    router_logits = []
-
-    def choose(scores, k, dim, sorted=True, usual=torch.topk):
-        if k != routing.shape[-1]:  # a choice of groups
-            return usual(scores, k, dim)
-        chosen = torch.tensor(routing[len(router_logits)])
-        # Routers rank logits, or probabilities, or biased sigmoids that are -inf outside the best groups.
-        logits = scores.clamp(min=-1) if name in SIGMOID else scores if name == "gpt-oss" else scores.log()
-        logits = logits.clamp(min=-10) if name == "deepseek-v2" else logits  # which has zeros outside its best groups
-        router_logits.append((logits - logits.mean(dim, keepdim=True)).numpy())
-        return torch.return_types.topk((scores.gather(dim, chosen), chosen))
-
-    model = seeded_model(*MODELS[name])
-    with mock.patch("torch.topk", choose):  # only the routers call it
-        return model(torch.tensor(ids)[None]).logits[0].numpy(), np.array(router_logits)
 
 
 def add_drafting_block(model, options, checkpoint):

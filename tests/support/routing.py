@@ -3,17 +3,21 @@
 Rounding may tip a router's near-tie. That changes the token's logits, and through attention or a recurrent state those
 of all later tokens, so leaving out some positions is either unsound or leaves few. The oracle is therefore run with the
 experts that we chose. Then no position is excused, and our choices are checked against the oracle's router.
+A router that first chooses groups of experts has near-ties there too, and that choice is treated in the same way.
 """
 
 import struct
 import zlib
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 
+from support.make_oracles import IDS, MODELS, seeded_model
 from support.reference_model import ReferenceModel
 
 _PROFILE_HEADER = struct.Struct("<16s7I")
+_SIGMOID = "deepseek-v3", "glm-flash", "glm4moe", "minimax-m2", "inkling2", "inkling2_loop"
 
 
 def recorded_routing(profile):
@@ -29,6 +33,13 @@ def position_errors(actual, expected):
     return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
 
 
+def _shortfall(scores, chosen):
+    """For each token, how far the `chosen` fall below the top k, in standard deviations of a layer's `scores`."""
+    ours = np.take_along_axis(scores, chosen, axis=-1)
+    best = np.sort(scores)[..., -ours.shape[-1] :]
+    return ((best - np.sort(ours)).max(axis=-1) / scores.std(axis=(1, 2))[:, None]).max(axis=0)
+
+
 @dataclass
 class Oracle:
     """An oracle's forward pass with our routing."""
@@ -36,12 +47,10 @@ class Oracle:
     logits: np.ndarray  # [tokens, vocabulary]
     router_logits: np.ndarray  # [layers, tokens, experts]
     routing: np.ndarray  # [layers, tokens, k]
+    group_errors: np.ndarray | float = 0.0  # [tokens], the shortfall of the groups that our experts are in
 
     def routing_errors(self):
-        """For each token, how far our choices fall below the oracle's top k, in standard deviations of the logits."""
-        ours = np.take_along_axis(self.router_logits, self.routing, axis=-1)
-        best = np.sort(self.router_logits)[..., -ours.shape[-1] :]
-        return ((best - np.sort(ours)).max(axis=-1) / self.router_logits.std(axis=(1, 2))[:, None]).max(axis=0)
+        return np.maximum(_shortfall(self.router_logits, self.routing), self.group_errors)
 
     def check(self, logits, median, worst, first=0, agreeing=0.6):
         """`logits` are those of the positions from `first`. `worst` is one bound, or one for each of those."""
@@ -56,3 +65,36 @@ def reference_oracle(path, ids, routing):
     """The float64 reference model, run with the experts in `routing`."""
     model = ReferenceModel(path)
     return Oracle(model.logits(ids, routing), np.array(model.router_logits), routing)
+
+
+def transformers_oracle(name, routing, ids=IDS):
+    """One of MODELS, run with the experts in `routing`, and with the best groups that hold them."""
+    import torch
+
+    (family, options), usual = MODELS[name], torch.topk
+    router_logits, group_logits, groups = [], [], []
+
+    def as_logits(scores):
+        """Routers rank logits, probabilities or biased sigmoids. Outside the best groups those are 0 or -inf."""
+        logits = scores.clamp(min=-1) if name in _SIGMOID else scores if name == "gpt-oss" else scores.log()
+        logits = logits.clamp(min=-10) if name == "deepseek-v2" else logits
+        return (logits - logits.mean(-1, keepdim=True)).numpy()
+
+    def choose(scores, k, dim, sorted=True):
+        chosen = torch.tensor(routing[len(router_logits)])
+        if k == chosen.shape[-1]:
+            router_logits.append(as_logits(scores))
+        elif k == scores.shape[-1]:  # every group is kept
+            return usual(scores, k, dim)
+        else:
+            used = chosen // (options["n_routed_experts"] // options["n_group"])
+            chosen = usual(scores.scatter(dim, used, torch.inf), k, dim).indices
+            group_logits.append(as_logits(scores))
+            groups.append(chosen.numpy())
+        return torch.return_types.topk((scores.gather(dim, chosen), chosen))
+
+    model = seeded_model(family, options)
+    with mock.patch("torch.topk", choose):  # only the routers call it
+        logits = model(torch.tensor(ids)[None]).logits[0].numpy()
+    group_errors = _shortfall(np.array(group_logits), np.array(groups)) if groups else 0.0
+    return Oracle(logits, np.array(router_logits), routing, group_errors)
